@@ -1,0 +1,51 @@
+"""Secateur, a pruning compiler. The public names load on first use, so that importing is quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import analyze, apply, compile, load
+    from .compiler.analysis import Analysis
+    from .compiler.errors import GoalError, InputError, ParityError, SecateurError
+    from .compiler.groups import Group
+    from .compiler.plan import Keep, Plan
+    from .compiler.report import Report
+    from .result import Result
+
+__all__ = [
+    "Analysis",
+    "GoalError",
+    "Group",
+    "InputError",
+    "Keep",
+    "ParityError",
+    "Plan",
+    "Report",
+    "Result",
+    "SecateurError",
+    "analyze",
+    "apply",
+    "compile",
+    "load",
+]
+
+_HOMES = {
+    "Analysis": ".compiler.analysis",
+    "Group": ".compiler.groups",
+    "Report": ".compiler.report",
+    "Result": ".result",
+    **dict.fromkeys(["Keep", "Plan"], ".compiler.plan"),
+    **dict.fromkeys(
+        ["GoalError", "InputError", "ParityError", "SecateurError"], ".compiler.errors"
+    ),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'secateur' has no attribute '{name}'")
+    return getattr(import_module(_HOMES.get(name, ".api"), __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,140 @@
+"""The public functions. The passes, and torch with them, are imported only by those that need them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .compiler.analysis import Analysis
+from .compiler.cut import Cut
+from .compiler.errors import InputError
+from .compiler.goal import Goal
+from .compiler.plan import Plan
+from .compiler.progress import Progress
+from .compiler.report import Report
+from .frontends.opening import InputShapes, Opened, open_model
+from .frontends.targets.registry import find_target
+from .result import Result
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from .passes.job import Job
+
+
+def analyze(
+    model: Any, example_inputs: Any = None, *, input_shapes: InputShapes | None = None
+) -> Analysis:
+    """Find a model's channel groups, and what pins those that cannot be pruned."""
+    return Analysis(open_model(model, example_inputs, input_shapes).source.graph)
+
+
+def compile(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    speedup: float | None = None,
+    latency_ms: float | None = None,
+    ratio: float | None = None,
+    data: Any = None,
+    input_shapes: InputShapes | None = None,
+    target: str = "ort-cpu",
+    threads: int = 1,
+    align: int | None = None,
+    keep: str | Sequence[str] = (),
+    keep_class: bool = False,
+    measure: bool = True,
+    seed: int = 0,
+    progress: bool = False,
+) -> Result:
+    """Prune a torch module, an `onnx.ModelProto` or an ONNX file to a goal. `model` is not changed.
+
+    Give one of `speedup`, `latency_ms` (both need `data`) and `ratio`. docs/library.md describes
+    every argument.
+    """
+    goal, runtime = Goal(speedup, latency_ms, ratio), find_target(target, threads)
+    goal.require_data(data)
+    if align is not None and align < 1:
+        raise InputError(f"the alignment must be at least 1, not {align}")
+
+    from .passes.job import Job
+    from .passes.pipeline import compile_job
+
+    start = time.perf_counter()
+    opened = open_model(model, example_inputs, input_shapes, data, seed)
+    read = time.perf_counter()
+    analysis = Analysis(opened.source.graph)
+    patterns = [keep] if isinstance(keep, str) else keep
+    kept = {group for pattern in patterns for group in analysis.matching(pattern)}
+    legal = {g: g.legal_steps(align or runtime.tile) for g in analysis.prunable if g not in kept}
+    job = Job(
+        opened.source,
+        analysis,
+        runtime,
+        Cut(analysis),
+        goal,
+        {group: steps for group, steps in legal.items() if len(steps) > 1},
+        opened.samples,
+        keep_class=keep_class,
+        measure=measure,
+        seed=seed,
+        progress=Progress(progress),
+        seconds={"read": read - start, "analyze": time.perf_counter() - read},
+    )
+    return _result(opened, job, compile_job(job))
+
+
+def apply(
+    plan: Plan | str | Path,
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    structure_only: bool = False,
+    input_shapes: InputShapes | None = None,
+    target: str = "ort-cpu",
+    threads: int = 1,
+    measure: bool = False,
+) -> Result:
+    """Replay a plan. With `structure_only`, slice other weights of the same architecture by it."""
+    if not isinstance(plan, Plan):
+        plan = Plan.load(plan, structure_only=structure_only)
+    elif structure_only:
+        plan = Plan(plan.edits, {}, plan.origin)
+
+    from .passes.job import Job
+    from .passes.pipeline import replay_job
+
+    if plan.origin and example_inputs is None and not input_shapes:
+        try:
+            opened = open_model(model, None, plan.origin.input_shapes)
+        except InputError as error:
+            raise InputError(f"the plan does not fit this model: {error}") from error
+    else:
+        opened = open_model(model, example_inputs, input_shapes)
+    plan.check_origin(opened.source.origin(), structure_only)
+    analysis = Analysis(opened.source.graph)
+    cut, refitted = plan.resolve(analysis)
+    job = Job(
+        opened.source,
+        analysis,
+        find_target(target, threads),
+        cut,
+        refitted=refitted,
+        measure=measure,
+    )
+    return _result(opened, job, replay_job(job))
+
+
+def load(folder: str | Path, fresh_model: nn.Module) -> nn.Module:
+    """Rebuild a module that `Result.save` wrote, from an unpruned instance of its architecture."""
+    from .frontends.torch.storage import read_module
+
+    return read_module(Path(folder), fresh_model)
+
+
+def _result(opened: Opened, job: Job, report: Report) -> Result:
+    assert job.emitted is not None
+    plan = Plan.of(job.cut, job.refitted, opened.source.origin())
+    return Result(job.emitted.model, plan, report, job.emitted, opened.files)

@@ -1,0 +1,1 @@
+"""The graph, its channel groups, plans, the cost model and the search."""

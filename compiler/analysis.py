@@ -1,0 +1,90 @@
+"""The dependency graph of a model: its rules, labels and groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+import networkx as nx
+import numpy as np
+
+from .couplings import COUPLINGS
+from .errors import InputError
+from .graph import Axis, Graph, Node
+from .groups import Group, find_groups
+from .labels import Labels
+
+
+class Analysis:
+    """What can be removed from a graph, and what goes with it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.rules = {node: COUPLINGS[node.op](node) for node in graph.nodes}
+        self.labels = Labels(graph, self.rules)
+        self.groups = find_groups(graph, self.rules, self.labels)
+        self.prunable = [group for group in self.groups if not group.pin]
+        self.blocks = {b.weight: b for rule in self.rules.values() for b in rule.blocks}
+        self._owner = np.full(self.labels.count, -1)
+        for index, group in enumerate(self.prunable):
+            self._owner[group.units] = index
+        self._shares: dict[int, dict[Group, int]] = {}
+
+    def shares(self, axis: Axis) -> dict[Group, int]:
+        """How many positions of an axis each prunable group holds."""
+        kind = self.labels.kind(axis)
+        if kind not in self._shares:
+            owners, counts = np.unique(self._owner[self.labels.of(axis)], return_counts=True)
+            pairs = zip(owners.tolist(), counts.tolist(), strict=True)
+            self._shares[kind] = {self.prunable[owner]: n for owner, n in pairs if owner >= 0}
+        return self._shares[kind]
+
+    @property
+    def unknown_ops(self) -> list[str]:
+        """The ops without a rule that pin some group."""
+        nodes = (group.pin.node for group in self.groups if group.pin)
+        return sorted({node.source_op for node in nodes if node and node.op == "opaque"})
+
+    def matching(self, pattern: str) -> list[Group]:
+        """The groups that a glob names, by themselves or by a producer, its weights or its parent."""
+
+        def matches(name: str) -> bool:
+            globs = (pattern, f"{pattern}.*", f"{pattern}/*")
+            return name == pattern or any(fnmatchcase(name, glob) for glob in globs)
+
+        def names(group: Group) -> list[str]:
+            weights = [v.name for node in group.producers for v in node.inputs if v.is_stored]
+            return [group.name, *(node.name for node in group.producers), *weights]
+
+        found = [group for group in self.groups if any(map(matches, names(group)))]
+        if not found:
+            known = ", ".join(f"'{group.name}'" for group in self.groups[:3])
+            raise InputError(f"'{pattern}' matches no group or layer; names look like {known}")
+        return found
+
+    @cached_property
+    def dependency_graph(self) -> nx.Graph:
+        """Axes, joined by edges whose `cause` is the node that ties them."""
+        ties = nx.Graph()
+        for node, rule in self.rules.items():
+            ties.add_nodes_from(rule.produced)
+            ties.add_edges_from(rule.same, cause=node)
+            ties.add_edges_from(((part, whole) for part, whole, _ in rule.segments), cause=node)
+            for whole, factors in rule.products:
+                ties.add_edges_from(
+                    ((whole, f) for f in factors if not isinstance(f, int)), cause=node
+                )
+        return ties
+
+    def why(self, group: Group) -> Sequence[Node]:
+        """The ops from a group's first layer to what pins it, or else to its last reader."""
+        first = (group.producers or group.consumers)[0]
+        start = (self.rules[first].produced if group.producers else self.rules[first].contracted)[0]
+        last = group.pin.node if group.pin else group.consumers[-1]
+        end = group.pin.axis if group.pin else self.rules[group.consumers[-1]].contracted[0]
+        ties = self.dependency_graph
+        reachable = end in ties and nx.has_path(ties, start, end)
+        path = nx.shortest_path(ties, start, end) if reachable else []
+        causes = [ties.edges[edge]["cause"] for edge in nx.utils.pairwise(path)]
+        return list(dict.fromkeys([first, *causes, *([last] if last else [])]))

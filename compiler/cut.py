@@ -1,0 +1,122 @@
+"""A choice of units to remove, and what it does to every tensor and size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .analysis import Analysis
+from .graph import Array, Axis, Shape, Value
+from .groups import Group
+
+Weights = Mapping[Value, Array]
+
+
+class Cut:
+    def __init__(self, analysis: Analysis, removed: Iterable[Array] = ()) -> None:
+        self.analysis = analysis
+        self.removed = np.zeros(analysis.labels.count, bool)
+        for units in removed:
+            self.removed[units] = True
+        self._kept: dict[int, Array | None] = {}
+
+    def kept(self, axis: Axis) -> Array | None:
+        """The positions of an axis that stay, or None if all do."""
+        labels = self.analysis.labels
+        if not labels.knows(axis.value):
+            return None
+        kind = labels.kind(axis)
+        if kind not in self._kept:
+            gone = self.removed[labels.of(axis)]
+            self._kept[kind] = np.flatnonzero(~gone) if gone.any() else None
+        return self._kept[kind]
+
+    def size(self, axis: Axis) -> int:
+        return self.offset(axis, axis.size)
+
+    def offset(self, axis: Axis, position: int) -> int:
+        """Where a boundary before `position` lies afterwards."""
+        kept = self.kept(axis)
+        return position if kept is None else int(np.searchsorted(kept, position))
+
+    def shape(self, value: Value) -> Shape:
+        sizes = [self.size(axis) for axis in value.axes()]
+        if blocks := self.analysis.blocks.get(value):
+            sizes[1] = self.size(blocks.axis) // blocks.count
+        return tuple(sizes)
+
+    def changes(self, value: Value) -> bool:
+        return self.shape(value) != value.shape
+
+    def width(self, group: Group) -> int:
+        return int((~self.removed[group.units]).sum())
+
+    def _index(self, value: Value, shape: Shape) -> tuple[Array, ...]:
+        pairs = zip(shape, map(self.kept, value.axes()), strict=True)
+        index = list(np.ix_(*(np.arange(size) if kept is None else kept for size, kept in pairs)))
+        blocks = self.analysis.blocks.get(value)
+        if blocks and (kept := self.kept(blocks.axis)) is not None:
+            columns = (kept % value.shape[1]).reshape(blocks.count, -1)
+            rows = np.repeat(columns, index[0].size // blocks.count, axis=0)
+            index[1] = rows.reshape(rows.shape + (1,) * (value.rank - 2))
+        return tuple(index)
+
+    def take(self, value: Value, array: Array) -> Array:
+        """The kept part of a tensor's contents."""
+        if value in self.analysis.blocks:
+            return array[self._index(value, array.shape)]
+        for axis in value.axes():
+            if (kept := self.kept(axis)) is not None:
+                array = array.take(kept, axis.dim)
+        return array
+
+    def put(self, value: Value, array: Array, part: Array) -> Array:
+        """A copy of a tensor's contents with `part` as the kept part."""
+        array = array.copy()
+        array[self._index(value, array.shape)] = part
+        return array
+
+    def weights(self, refitted: Weights) -> dict[Value, Array]:
+        """The new contents of each stored tensor that changes. `refitted` ones are compact already."""
+        return {
+            value: refitted[value] if value in refitted else self.take(value, value.array())
+            for value in self.analysis.graph.constants
+            if value in refitted or self.changes(value)
+        }
+
+
+class SizeArgument(NamedTuple):
+    """Integers in the source, such as a reshape's sizes, that have to follow a cut."""
+
+    node: Any  # the front end's own handle
+    slot: int | str
+    old: list[int]
+    resize: Callable[[Cut], list[int]]
+
+
+def follow_sizes(old: Sequence[int], axes: Sequence[Axis]) -> Callable[[Cut], list[int]]:
+    """Entries that spell out an axis's size follow it; wildcards such as -1 stay."""
+    pairs = list(zip(old, axes, strict=True))
+    return lambda cut: [cut.size(axis) if entry == axis.size else entry for entry, axis in pairs]
+
+
+def follow_bounds(old: Sequence[int], axes: Sequence[Axis]) -> Callable[[Cut], list[int]]:
+    """Slice bounds, which may count from the end or lie beyond it."""
+
+    def moved(cut: Cut, bound: int, axis: Axis) -> int:
+        if cut.kept(axis) is None or abs(bound) > axis.size:
+            return bound
+        if bound < 0:
+            return cut.offset(axis, bound + axis.size) - cut.size(axis)
+        return cut.offset(axis, bound)
+
+    return lambda cut: [moved(cut, bound, axis) for bound, axis in zip(old, axes, strict=True)]
+
+
+def kept_margins(cut: Cut, padded: Axis, before: int, after: int) -> tuple[int, int]:
+    """The padding that remains at both ends of an axis."""
+    if cut.kept(padded) is None:
+        return before, after
+    return cut.offset(padded, before), cut.size(padded) - cut.offset(padded, padded.size - after)

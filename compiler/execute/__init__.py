@@ -1,0 +1,1 @@
+"""Running the graph in torch, whichever front end it came from."""

@@ -1,0 +1,29 @@
+"""Packs items into chunks that the executor runs at once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..graph import Feeds, Graph
+
+# What the activations of one chunk may take, were all kept for a backward pass.
+CHUNK_BYTES = 2**29
+MOST_ITEMS = 32
+
+
+def chunked(graph: Graph, items: Sequence[Feeds]) -> list[list[Feeds]]:
+    """Each chunk holds items of one shape. Chunks follow the order of their first items."""
+    item_bytes = 4 * sum(v.size for node in graph.nodes for v in node.outputs if v.varies)
+    # Several chunks, where there are enough items, let some check a fit made on the others.
+    size = max(1, min(CHUNK_BYTES // max(item_bytes, 1), MOST_ITEMS, len(items) // 4))
+    chunks: list[list[Feeds]] = []
+    filling: dict[object, list[Feeds]] = defaultdict(list)
+    for item in items:
+        key = tuple(array.shape for array in item.values())
+        if not filling[key]:
+            chunks.append(filling[key])
+        filling[key].append(item)
+        if len(filling[key]) == size:
+            del filling[key]
+    return chunks

@@ -1,0 +1,182 @@
+"""Runs the graph in torch, at the source's widths, on many items at once.
+
+A tensor that depends on the inputs carries one more leading axis, which counts items. So a graph
+with a fixed batch size is batched like any other. Under a cut, removed channels are zeroed only
+where a weight reads them, and left out of statistics: the reference that parity compares with.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..analysis import Analysis
+from ..cut import Cut, Weights
+from ..errors import InputError, SecateurError, first_line
+from ..graph import Array, Axis, Node, Value
+from .ops import OPS
+
+# Sees each tensor as it is computed, and returns the one to go on with.
+Tap = Callable[[Value, Tensor], Tensor]
+# These may have no batching rule, so they run item by item.
+_UNBATCHED = {"opaque", "recurrent", "packed_heads"}
+_SPANNING = {"normalize", "reduce"}
+
+
+def to_tensor(array: Array) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which nothing writes
+        return _widened(torch.from_numpy(np.asarray(array, order="C")))
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+@dataclass
+class Frame:
+    """Some items on their way through the graph."""
+
+    tensors: dict[Value, Tensor]
+    position: int = 0  # of the next node to run
+
+
+class Executor:
+    """Computes `wanted`, and keeps other tensors only for as long as some node needs them."""
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        wanted: Iterable[Value],
+        cut: Cut | None = None,
+        refitted: Weights | None = None,
+    ) -> None:
+        self.analysis, self.cut = analysis, cut or Cut(analysis)
+        self.wanted = set(wanted)
+        needed = analysis.graph.needed_for(self.wanted)
+        self.nodes = [node for node in needed if not node.output.static]
+        self._last_use = {v: i for i, node in enumerate(self.nodes) for v in node.operands}
+        self._stored: dict[Value, Tensor] = {}
+        self._derived: dict[Value, Tensor] = {}
+        for value, compact in (refitted or {}).items():
+            self.store(value, to_tensor(self.cut.put(value, value.array(), compact)))
+
+    def lifetimes(self) -> dict[Value, tuple[int, int]]:
+        """For each activation, the positions at which it is made and last read."""
+        born = dict.fromkeys(self.analysis.graph.inputs, 0)
+        born |= {value: at for at, node in enumerate(self.nodes) for value in node.outputs}
+        return {v: (at, self._last_use.get(v, at)) for v, at in born.items() if v.varies}
+
+    def store(self, value: Value, tensor: Tensor) -> None:
+        """Give a constant new contents, of its full shape."""
+        self._stored[value] = tensor
+        self._derived.clear()
+
+    def static(self, value: Value) -> Tensor:
+        if value.producer is None:
+            if value not in self._stored:
+                self._stored[value] = to_tensor(value.array())
+            return self._stored[value]
+        if value not in self._derived:
+            node = value.producer
+            results = self.call(node, [self.static(operand) for operand in node.operands])
+            self._derived.update(zip(node.outputs, results, strict=True))
+        return self._derived[value]
+
+    def read(self, frame: Frame, value: Value) -> Tensor:
+        return self.static(value) if value.static else frame.tensors[value]
+
+    def start(self, items: Sequence[dict[str, Array]]) -> Frame:
+        stacks = {v: np.stack([item[v.name] for item in items]) for v in self.analysis.graph.inputs}
+        return Frame({value: to_tensor(stack) for value, stack in stacks.items()})
+
+    def advance(self, frame: Frame, stop: int, tap: Tap | None = None) -> None:
+        """Run the nodes before position `stop`."""
+        for position in range(frame.position, stop):
+            node = self.nodes[position]
+            results = self.call(node, [self.read(frame, value) for value in node.operands])
+            for value, tensor in zip(node.outputs, results, strict=True):
+                frame.tensors[value] = tap(value, tensor) if tap else tensor
+            for value in node.operands + node.outputs:
+                if self._last_use.get(value, position) == position and value not in self.wanted:
+                    frame.tensors.pop(value, None)
+            frame.position = position + 1
+
+    def run(self, items: Sequence[dict[str, Array]], tap: Tap | None = None) -> dict[Value, Tensor]:
+        frame = self.start(items)
+        self.advance(frame, len(self.nodes), tap)
+        return frame.tensors
+
+    def call(self, node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        """One node's outputs."""
+        if node.op == "opaque":  # it may have no derivative
+            operands = [tensor.detach() for tensor in operands]
+        pairs = list(zip(node.operands, operands, strict=True))
+        try:
+            if not node.output.varies:
+                return self._call_once(node, *(t[0] if v.varies else t for v, t in pairs))
+            count = next(len(tensor) for value, tensor in pairs if value.varies)
+            if count > 1 and not node.run_numpy and node.op not in _UNBATCHED:
+                dims = tuple(0 if value.varies else None for value in node.operands)
+                results: Sequence[Tensor] = torch.vmap(partial(self._call_once, node), dims)(
+                    *operands
+                )
+                return results
+            items = [
+                self._call_once(node, *(t[item] if v.varies else t for v, t in pairs))
+                for item in range(count)
+            ]
+            return [torch.stack(t) if count > 1 else t[0][None] for t in zip(*items, strict=True)]
+        except SecateurError:
+            raise
+        except Exception as error:
+            raise InputError(f"{node} cannot run on these inputs: {first_line(error)}") from error
+
+    def _call_once(self, node: Node, *operands: Tensor) -> tuple[Tensor, ...]:
+        rule, count = self.analysis.rules[node], len(node.inputs)
+        inputs, controls = list(operands[:count]), operands[count:]
+        for axis in rule.contracted:
+            if self.cut.kept(axis) is not None:
+                place = node.inputs.index(axis.value)
+                inputs[place] = self._zero_removed(inputs[place], axis)
+        results: Any
+        if node.run_torch:
+            results = node.run_torch(*inputs, *controls)
+        elif node.run_numpy:
+            results = self._call_foreign(node, [*inputs, *controls])
+        else:
+            attrs = dict(node.attrs)
+            if node.attrs_at and not all(value.static for value in node.controls):
+                attrs |= node.attrs_at(*(np.array(control.tolist()) for control in controls))
+            if node.op in _SPANNING and any(self.cut.kept(a) is not None for a in rule.statistics):
+                inputs.append(self._only_kept(inputs[0], rule.statistics))
+            results = OPS[node.op](*inputs, **attrs)
+        return tuple(map(_widened, results if isinstance(results, list | tuple) else [results]))
+
+    def _call_foreign(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
+        assert node.run_numpy is not None
+        pairs = zip(node.operands, operands, strict=True)
+        arrays = node.run_numpy(*(t.detach().numpy().astype(v.dtype, copy=False) for v, t in pairs))
+        results = [to_tensor(array) for array in arrays]
+        if node.computes("Resize") and operands[0].requires_grad and operands[0].ndim > 2:
+            # The runtime gives the values, and a plain resize lends them its gradient.
+            rough = torch.nn.functional.interpolate(operands[0], results[0].shape[2:])
+            if rough.shape == results[0].shape:
+                results[0] = results[0] + (rough - rough.detach())
+        return results
+
+    def _zero_removed(self, tensor: Tensor, axis: Axis) -> Tensor:
+        kept = torch.from_numpy(~self.cut.removed[self.analysis.labels.of(axis)])
+        return torch.where(kept.view(-1, *[1] * (tensor.ndim - 1 - axis.dim)), tensor, 0)
+
+    def _only_kept(self, tensor: Tensor, axes: Iterable[Axis]) -> Tensor:
+        for axis in axes:
+            if (kept := self.cut.kept(axis)) is not None:
+                tensor = tensor.index_select(axis.dim, torch.from_numpy(kept))
+        return tensor

@@ -1,0 +1,77 @@
+"""Streaming ridge regression, with the ridge chosen on rows that it was not fitted to."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .moments import Moments
+
+# As shares of each column's variance, strongest first.
+RIDGES = (30.0, 3.0, 0.3, 0.03, 0.003, 0.0003)
+
+
+class _Fold:
+    def __init__(self, origin: Tensor, outputs: int) -> None:
+        self.inputs = Moments(origin)
+        self.target_sum = torch.zeros(outputs, dtype=torch.float64)
+        self._cross = torch.zeros(len(origin), outputs)
+
+    def add(self, rows: Tensor, targets: Tensor) -> None:
+        self.inputs.add(rows)
+        self.target_sum += targets.sum(0)
+        self._cross.addmm_((rows - self.inputs.origin).T, targets)
+
+    def equations(self, mean: Tensor, target_mean: Tensor) -> tuple[Tensor, Tensor]:
+        """The normal equations of rows and targets less those means."""
+        inputs = self.inputs
+        cross = self._cross + torch.outer(inputs.origin - mean, self.target_sum)
+        cross -= torch.outer((inputs.mean() - mean) * inputs.count, target_mean)
+        return inputs.scatter(mean), cross
+
+
+class Ridge:
+    def __init__(self) -> None:
+        self._folds: list[_Fold] = []
+
+    def add(self, rows: Tensor, targets: Tensor, *, checks: bool) -> None:
+        """Rows that `check` choose the ridge first, and then join the fit."""
+        rows, targets = rows.float(), targets.float()
+        if not self._folds:
+            self._folds = [_Fold(rows.mean(0), targets.shape[1]) for _ in range(2)]
+        self._folds[checks].add(rows, targets)
+
+    def solve(self, *, intercept: bool) -> tuple[Tensor, Tensor]:
+        """The matrix (columns, outputs) and the intercept."""
+        count = sum(fold.inputs.count for fold in self._folds)
+        share = intercept / count
+        mean = torch.stack([f.inputs.mean() * f.inputs.count for f in self._folds]).sum(0) * share
+        target_mean = torch.stack([fold.target_sum for fold in self._folds]).sum(0) * share
+        (scatter, cross), (check_scatter, check_cross) = (
+            f.equations(mean, target_mean) for f in self._folds
+        )
+        spread = scatter.diagonal() + check_scatter.diagonal()
+        spread = spread + 1e-3 * spread.mean() + 1e-30
+
+        def fitted(ridge: float) -> Tensor:
+            factor = torch.linalg.cholesky(
+                scatter.diagonal_scatter(scatter.diagonal() + ridge * spread)
+            )
+            return torch.cholesky_solve(cross, factor)
+
+        def error(ridge: float) -> float:
+            matrix = fitted(ridge).float()
+            return float((matrix * (check_scatter.float() @ matrix - 2 * check_cross)).sum())
+
+        # The error is close to unimodal in the ridge, so walk downhill from the likeliest one.
+        place = 1 + sum(count > len(mean) * rows for rows in (1, 4, 24))
+        if self._folds[True].inputs.count:
+            errors = {place: error(RIDGES[place])}
+            for direction in (1, -1):
+                while 0 <= (step := place + direction) < len(RIDGES) and step not in errors:
+                    errors[step] = error(RIDGES[step])
+                    place = min(errors, key=errors.__getitem__)
+        scatter += check_scatter
+        cross += check_cross
+        matrix = fitted(RIDGES[place])
+        return matrix.float(), (target_mean - mean @ matrix).float()

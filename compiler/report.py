@@ -1,0 +1,81 @@
+"""What a compile measured."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Change:
+    before: int
+    after: int
+
+
+@dataclass(frozen=True)
+class Width:
+    group: str
+    kind: str
+    before: int
+    after: int
+    pinned_by: str | None
+
+
+@dataclass(frozen=True)
+class Timing:
+    median_ms: float
+    p99_ms: float
+
+
+@dataclass(frozen=True)
+class Latency:
+    """`speedup` is the median ratio of neighbouring runs, so drift in the machine cancels."""
+
+    target: str
+    threads: int
+    before: Timing
+    after: Timing
+    speedup: float
+    runs: int
+
+
+@dataclass(frozen=True)
+class Parity:
+    """The tensor that came closest to its tolerance."""
+
+    error: float
+    tolerance: float
+    tensors: int
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The compact model against the original, on samples that nothing was fitted to."""
+
+    samples: int
+    divergence: float
+    agreement: float | None  # of the top class, if an output holds class scores
+    cosine: float
+    refitted: bool
+
+
+@dataclass
+class Report:
+    widths: list[Width]
+    parameters: Change
+    macs: Change
+    parity: Parity
+    input_shapes: dict[str, list[int]]
+    form: str
+    latency: Latency | None = None
+    quality: Quality | None = None
+    unknown_ops: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float | None:
+        return self.latency.speedup if self.latency else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": 1, "speedup": self.speedup, **asdict(self)}

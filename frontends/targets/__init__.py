@@ -1,0 +1,1 @@
+"""Runtimes on which kernels and models are timed."""

@@ -1,0 +1,175 @@
+"""Builds the small ONNX model with which a kernel is timed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from ...compiler.graph import Array, Feeds, Shape
+from ...compiler.kernels import Kernel, Operand, Step
+
+OPSET, IR_VERSION = 20, 9
+# The nodes that stand in for the rest of the model have this prefix, and are not timed.
+SCAFFOLD = "scaffold"
+
+UNARY = set("Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Neg Relu Sigmoid Sqrt Tanh".split())
+BINARY = {"Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub"}
+
+
+class _Model:
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.weights: list[onnx.TensorProto] = []
+        self.feeds: Feeds = {}
+        self.shapes: dict[str, Shape] = {}
+
+    def node(self, op: str, *inputs: str, prefix: str = "t", **attrs: Any) -> str:
+        name = f"{prefix}{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, inputs, [name], name, **attrs))
+        return name
+
+    def constant(self, array: Array | float) -> str:
+        name = f"w{len(self.weights)}"
+        held = array if isinstance(array, np.ndarray) else np.array(array, np.float32)
+        self.weights.append(numpy_helper.from_array(held, name))
+        return name
+
+    def operand(self, operand: Operand, blocked: bool) -> str:
+        if operand.scalar is not None:
+            name = self.constant(operand.scalar)
+        elif operand.constant:
+            name = self.constant(np.full(operand.shape, 0.01, np.float32))
+        else:
+            name = f"x{len(self.feeds)}"
+            self.feeds[name] = np.full(operand.shape, 0.5, np.float32)
+            if blocked and len(operand.shape) == 4:
+                # A sum fuses into a convolution only if it arrives in the blocked layout too.
+                name = self.node("MaxPool", name, prefix=SCAFFOLD, kernel_shape=[1, 1])
+        self.shapes[name] = operand.shape
+        return name
+
+
+def _window(attrs: dict[str, Any]) -> dict[str, Any]:
+    pads = attrs["pads"]
+    if isinstance(pads, str):
+        return {"strides": attrs["strides"], "auto_pad": pads}
+    return {"strides": attrs["strides"], "pads": [pair[side] for side in (0, 1) for pair in pads]}
+
+
+def _conv(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
+    op, groups = "Conv", attrs["groups"]
+    if attrs["transposed"]:
+        op, groups = "ConvTranspose", attrs["shape"][1] // model.shapes[inputs[1]][1]
+    return model.node(op, *inputs, group=groups, dilations=attrs["dilations"], **_window(attrs))
+
+
+def _linear(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
+    x, weight, *bias = inputs
+    y = model.node("MatMul", x, model.node("Transpose", weight) if attrs["transposed"] else weight)
+    return model.node("Add", y, *bias) if bias else y
+
+
+def _map(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
+    fn = attrs["fn"]
+    if fn == "Silu":
+        return model.node("Mul", inputs[0], model.node("Sigmoid", inputs[0]))
+    if fn == "Clip" and len(inputs) == 1:
+        return model.node("Clip", *inputs, model.constant(0.0), model.constant(6.0))
+    if fn in BINARY and len(inputs) <= 2:
+        return model.node(fn, *[*inputs, model.constant(2.0)][:2])
+    if len(inputs) == 1:
+        return model.node(fn if fn in UNARY else "Tanh", *inputs)
+    return model.node("Sum", *inputs)  # any other function costs about a pass over its operands
+
+
+def _normalize(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
+    shape, count = attrs["shape"], len(attrs["dims"])
+    scale = model.constant(np.ones(shape[-count:], np.float32))
+    return model.node("LayerNormalization", *inputs, scale, axis=-count)
+
+
+def _reduce(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
+    if attrs["dims"] == [2, 3] and attrs["keepdims"] and len(attrs["shape"]) == 4:
+        return model.node("GlobalAveragePool", *inputs)
+    dims = model.constant(np.array(attrs["dims"], np.int64))
+    return model.node("ReduceMean", *inputs, dims, keepdims=int(attrs["keepdims"]))
+
+
+def _axiswise(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
+    shape = attrs["shape"]
+    if attrs["fn"].endswith("Softmax"):
+        return model.node(attrs["fn"], *inputs, axis=attrs["dims"][-1])
+    if "kernel" in attrs and len(shape) == len(attrs["kernel"]) + 2:
+        y = model.node(attrs["fn"], *inputs, kernel_shape=attrs["kernel"], **_window(attrs))
+        sizes = model.shapes[inputs[0]][2:]
+        if isinstance(attrs["pads"], str) or shape[2:] == tuple(
+            (n + sum(pads) - k) // stride + 1
+            for n, pads, k, stride in zip(
+                sizes, attrs["pads"], attrs["kernel"], attrs["strides"], strict=True
+            )
+        ):
+            return y
+        inputs = [y]
+    return model.node("Resize", *inputs, "", "", model.constant(np.array(shape, np.int64)))
+
+
+def _attention(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
+    """As the exporters spell it."""
+    query, key, value, *mask = inputs
+    rank, heads = len(attrs["shape"]), attrs["shape"][:-2]
+    key, value = (
+        name
+        if model.shapes[name][:-2] == heads
+        else model.operand(Operand(heads + model.shapes[name][-2:], False), False)
+        for name in (key, value)
+    )
+    key = model.node("Transpose", key, perm=[*range(rank - 2), rank - 1, rank - 2])
+    scores = model.node("MatMul", query, key)
+    scores = model.node("Add", scores, *mask) if mask else scores
+    return model.node("MatMul", model.node("Softmax", scores), value)
+
+
+BUILDERS: dict[str, Callable[[_Model, list[str], dict[str, Any]], str]] = {
+    "attention": _attention,
+    "axiswise": _axiswise,
+    "batch_norm": lambda model, inputs, attrs: model.node("BatchNormalization", *inputs),
+    "conv": _conv,
+    "copy": lambda model, inputs, attrs: model.node("Neg", *inputs),
+    "linear": _linear,
+    "map": _map,
+    "matmul": lambda model, inputs, attrs: model.node("MatMul", *inputs),
+    "normalize": _normalize,
+    "reduce": _reduce,
+    "transpose": lambda model, inputs, attrs: model.node("Transpose", *inputs, perm=attrs["order"]),
+}
+
+
+def kernel_model(kernel: Kernel) -> tuple[onnx.ModelProto, Feeds]:
+    model = _Model()
+    names: dict[int | Operand, str] = {}
+    steps: Sequence[Step] = kernel
+    for index, step in enumerate(steps):
+        for operand in step.operands:
+            if operand not in names and isinstance(operand, Operand):
+                names[operand] = model.operand(
+                    operand, blocked=kernel[0].op == "conv" and index > 0
+                )
+        inputs = [names[operand] for operand in step.operands]
+        names[index] = BUILDERS[step.op](model, inputs, {**dict(step.attrs), "shape": step.shape})
+        model.shapes[names[index]] = step.shape
+    # A graph's own outputs are never fused away, so each is read by one more node.
+    escaping = [names[index] for index, step in enumerate(steps) if step.escapes]
+    outputs = [
+        onnx.ValueInfoProto(name=model.node("Sign", name, prefix=SCAFFOLD)) for name in escaping
+    ]
+    declared = [
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape)
+        for name, array in model.feeds.items()
+    ]
+    graph = helper.make_graph(model.nodes, "kernel", declared, outputs, model.weights)
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION), model.feeds

@@ -1,0 +1,1 @@
+"""Capturing and patching torch modules."""

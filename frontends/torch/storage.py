@@ -1,0 +1,99 @@
+"""Saves a compact module as tensors and JSON, and rebuilds it on a fresh model. Nothing is pickled."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+import safetensors.torch
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from ...compiler.analysis import Analysis
+from ...compiler.errors import InputError, first_line
+from ...compiler.plan import Plan, Record, read_record
+from .calls import Call
+from .copies import copy_with, named_tensors
+from .restore import set_attributes
+from .source import EmittedModule, TorchSource, structure_hash
+
+PLAN, MODULE, TENSORS = "plan.json", "module.json", "model.safetensors"
+
+
+class _Tensor(Record):
+    shape: tuple[NonNegativeInt, ...]
+    dtype: str
+
+
+class _Arguments(Record):
+    """The example call without its data: enough to capture the fresh model again."""
+
+    structure: str
+    names: list[str | None]
+    leaves: list[_Tensor | bool | int | float | str | None]
+
+
+class _ModuleFile(Record):
+    format: Literal["secateur-module"]
+    version: Literal[1]
+    attributes: dict[str, dict[str, int | list[int]]]
+    arguments: _Arguments | None  # only for an FX GraphModule
+
+
+def write_module(emitted: EmittedModule, model: nn.Module, folder: Path) -> None:
+    call, arguments, attributes = emitted.source.call, None, emitted.attributes
+    if not isinstance(attributes, dict):
+        leaves = [
+            _Tensor(shape=x.shape, dtype=str(x.dtype).removeprefix("torch."))
+            if isinstance(x, Tensor)
+            else x
+            for x in call.leaves
+        ]
+        structure, attributes = pytree.treespec_dumps(call.structure), {}
+        arguments = _Arguments(structure=structure, names=call.names, leaves=leaves)
+    record = _ModuleFile(
+        format="secateur-module", version=1, attributes=attributes, arguments=arguments
+    )
+    (folder / MODULE).write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    first_names = {
+        id(tensor): (name, tensor) for name, tensor in reversed(list(named_tensors(model)))
+    }
+    tensors = {
+        name: tensor.detach().cpu().contiguous().clone() for name, tensor in first_names.values()
+    }
+    safetensors.torch.save_file(tensors, folder / TENSORS)
+
+
+def read_module(folder: Path, fresh: nn.Module) -> nn.Module:
+    record = read_record(_ModuleFile, folder / MODULE, "saved module")
+    plan = Plan.load(folder / PLAN, structure_only=True)
+    if plan.origin is None or plan.origin.structure != structure_hash(fresh):
+        raise InputError(
+            f"{folder} was saved from another architecture than this {type(fresh).__name__}"
+        )
+    try:
+        saved = safetensors.torch.load_file(folder / TENSORS)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot read {folder / TENSORS}: {first_line(error)}") from error
+    if record.arguments is not None:
+        source = TorchSource(fresh, _example_call(record.arguments), {})
+        fresh = source.emit(*plan.resolve(Analysis(source.graph))).as_graph_module()
+    contents = {id(tensor): saved[name] for name, tensor in named_tensors(fresh) if name in saved}
+    if lacking := [name for name, p in fresh.named_parameters() if id(p) not in contents]:
+        raise InputError(f"{folder / TENSORS} lacks '{lacking[0]}'")
+    model = copy_with(
+        fresh, lambda tensor: contents.get(id(tensor), tensor).to(tensor.device, copy=True)
+    )
+    return set_attributes(model.train(), record.attributes).eval()
+
+
+def _example_call(arguments: _Arguments) -> Call:
+    leaves = [
+        torch.ones(leaf.shape, dtype=getattr(torch, leaf.dtype))
+        if isinstance(leaf, _Tensor)
+        else leaf
+        for leaf in arguments.leaves
+    ]
+    return Call(leaves, pytree.treespec_loads(arguments.structure), arguments.names)

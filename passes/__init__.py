@@ -1,0 +1,1 @@
+"""One analysis or rewrite a file; `pipeline` puts them in order."""

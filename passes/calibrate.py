@@ -1,0 +1,139 @@
+"""Streams the samples forwards and backwards through the unpruned graph, and gathers statistics."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..compiler.errors import InputError
+from ..compiler.execute.executor import Executor
+from ..compiler.execute.layers import Layer, sample_rows
+from ..compiler.execute.moments import Moments, Statistics, gram
+from ..compiler.execute.outputs import Output
+from ..compiler.graph import Axis, Feeds, Value
+from .job import Job
+
+# How many rows estimate a covariance; more gain nothing, and cost the square of the width each.
+ROWS_PER_COLUMN = 12
+FEWEST_ROWS = 8192
+
+Key = TypeVar("Key")
+
+
+def calibrate(job: Job) -> None:
+    if not job.chunks or not job.legal:
+        return
+    calibration = _Calibration(job)
+    for chunk in job.progress(job.chunks, "Calibrating"):
+        calibration.add(chunk)
+    job.statistics = calibration.statistics
+
+
+def _accumulate(sums: dict[Key, Tensor], key: Key, term: Tensor) -> None:
+    sums[key] = sums[key].add_(term) if key in sums else term
+
+
+class _Calibration:
+    def __init__(self, job: Job) -> None:
+        analysis, graph = job.analysis, job.analysis.graph
+        self.statistics = Statistics(live=defaultdict(list))
+        self._items = sum(map(len, job.chunks))
+        self._generator = torch.Generator().manual_seed(job.seed)
+        nodes = [node for node in graph.needed_for(graph.observed) if node.output.varies]
+        # No gradient comes back through these, so what they read counts as an output.
+        walls = (n for n in nodes if n.op == "opaque" or (n.run_numpy and not n.computes("Resize")))
+        hidden = [
+            v for node in walls for v in node.inputs if v.varies and v.is_float and v.producer
+        ]
+        self._outputs = [
+            Output.of(graph, value) for value in dict.fromkeys(graph.observed + hidden)
+        ]
+        self._layers = [Layer(node) for node in nodes if Layer.fits(node)]
+        read = [
+            (node, axis)
+            for node in nodes
+            for axis in analysis.rules[node].contracted
+            if job.legal.keys() & analysis.shares(axis).keys()
+        ]
+        self._ranked = {node for node, _ in read if Layer.fits(node)}
+        # A recurrent layer reads its own state, which only its output shows.
+        self._other_reads = {
+            axis if axis.value.varies else node.output.axis(-1): None
+            for node, axis in read
+            if not Layer.fits(node)
+        }
+        self._differentiated = list(
+            dict.fromkeys(
+                [layer.node.output for layer in self._layers]
+                + [axis.value for axis in self._other_reads]
+            )
+        )
+        wanted = [v for output in self._outputs for v in (output.value, output.mask) if v]
+        wanted += self._differentiated + [node.inputs[0] for node in self._ranked]
+        self._executor = Executor(analysis, wanted)
+
+    def add(self, chunk: list[Feeds]) -> None:
+        tensors, gradients = self._forward_and_back(chunk)
+        for layer in self._layers:
+            self._add_layer(layer, tensors, gradients[layer.node.output], len(chunk))
+        for axis in self._other_reads:
+            self._add_saliency(axis, tensors[axis.value], gradients[axis.value])
+
+    def _forward_and_back(
+        self, chunk: list[Feeds]
+    ) -> tuple[dict[Value, Tensor], dict[Value, Tensor]]:
+        sources = set(self._differentiated)
+
+        def track(value: Value, tensor: Tensor) -> Tensor:
+            starts = value in sources and not tensor.requires_grad
+            return tensor.detach().requires_grad_() if starts else tensor
+
+        with torch.enable_grad():
+            tensors = self._executor.run(chunk, track)
+            total = torch.zeros((), requires_grad=True)
+            for output in self._outputs:
+                rows = output.rows(tensors)
+                probe = output.probe(rows.detach(), self._generator)
+                total = total + (rows * probe).sum() * (len(chunk) / max(len(rows), 1)) ** 0.5
+            if not total.isfinite():
+                raise InputError("the model gives NaN or infinite outputs on the calibration data")
+            inputs = [tensors[value] for value in self._differentiated]
+            found = torch.autograd.grad(total, inputs, allow_unused=True, materialize_grads=True)
+        gradients = {
+            v: g.nan_to_num(0, 0, 0) for v, g in zip(self._differentiated, found, strict=True)
+        }
+        return {value: tensor.detach() for value, tensor in tensors.items()}, gradients
+
+    def _add_layer(
+        self, layer: Layer, tensors: dict[Value, Tensor], gradient: Tensor, items: int
+    ) -> None:
+        node, statistics = layer.node, self.statistics
+        live = layer.live_rows(gradient)
+        if not live.any():
+            # Something without a derivative, such as a threshold, lies between here and the output.
+            output = Output(node.output, "features", None)
+            y = tensors[node.output].flatten(0, 1).flatten(1)
+            gradient = output.probe(y, self._generator).view(gradient.shape)
+            live = ~live
+        statistics.live[node].append(live)
+        if node not in self._ranked:
+            return
+        wanted = max(ROWS_PER_COLUMN * layer.columns, FEWEST_ROWS) * items / self._items
+        chosen = sample_rows(live, wanted, self._generator)
+        rows = layer.input_rows(tensors[node.inputs[0]], chosen)
+        if node not in statistics.inputs:
+            statistics.inputs[node] = Moments(rows.mean(0))
+        statistics.inputs[node].add(rows)
+        weight = float(live.sum()) / len(chosen) / self._items
+        _accumulate(
+            statistics.fisher, node, gram(layer.output_rows(gradient, chosen).float()) * weight
+        )
+
+    def _add_saliency(self, axis: Axis, tensor: Tensor, gradient: Tensor) -> None:
+        effect = (
+            (tensor * gradient).movedim(axis.dim + 1, 1).reshape(len(tensor), axis.size, -1).sum(2)
+        )
+        _accumulate(self.statistics.saliency, axis, effect.square().sum(0) / (2 * self._items))

@@ -1,0 +1,107 @@
+"""Checks the emitted model, in its real runtime, against the source with the cut as a mask."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
+
+from ..compiler.cut import Cut, Weights
+from ..compiler.errors import InputError, ParityError, first_line
+from ..compiler.execute.executor import Executor, to_tensor
+from ..compiler.graph import Array, Feeds, Graph, Value
+from ..compiler.protocols import Emitted
+from ..compiler.report import Parity
+from ..compiler.tolerance import relative_error, tolerance
+from .job import Job
+
+
+def check_executor(job: Job) -> None:
+    """Statistics are worthless if the executor misreads the source, so find that out first."""
+    if job.samples is not None:
+        compare(job.baseline, Cut(job.analysis), {}, [job.source.example])
+
+
+def check_parity(job: Job) -> None:
+    assert job.emitted is not None
+    items = [job.source.example, *job.source.other_examples()]
+    if job.samples is not None:
+        items.append(job.samples.held_back[0])
+    job.parity = compare(job.emitted, job.cut, job.refitted, items)
+
+
+def compare(emitted: Emitted, cut: Cut, refitted: Weights, items: list[Feeds]) -> Parity:
+    graph = cut.analysis.graph
+    compared, adopted = _taps(graph)
+    try:
+        runs = emitted.run(items, list(dict.fromkeys(compared + adopted)))
+        shipped = dict(zip(graph.outputs, emitted.outputs(items[0]), strict=False))
+    except Exception as error:
+        raise ParityError(f"the compact model does not run: {first_line(error)}") from error
+    executor = Executor(cut.analysis, graph.observed, cut, refitted)
+    errors = []
+    for item, actual in zip(items, runs, strict=True):
+        errors += _errors(executor, item, actual, set(compared), set(adopted))
+    if (
+        not adopted
+    ):  # fused kernels round otherwise, which would move every rounded value after them
+        floats = (value for value in graph.observed if value in shipped and value in runs[0])
+        errors += [(relative_error(runs[0][value], shipped[value]), value) for value in floats]
+    if not errors:
+        return Parity(0.0, tolerance("float32"), 0)
+    # A float32 output of a half-precision model is no more exact than what it was made from.
+    allowed = max(tolerance(value.dtype) for value in graph.constants + compared)
+    for error, value in errors:
+        if error > allowed:
+            raise ParityError(
+                f"the compact model differs from its reference by {error:.2g} (allowed: {allowed:g}) "
+                f"at the output of {value.producer}; nothing was written"
+            )
+    return Parity(max(error for error, _ in errors), allowed, len({value for _, value in errors}))
+
+
+def _taps(graph: Graph) -> tuple[list[Value], list[Value]]:
+    """The tensors to compare, and those that the reference takes over from the compact model.
+
+    Rounding turns the least difference into a whole step, and half precision piles differences
+    up. So the floats before a rounding are compared, and both models go on from the same result.
+    """
+    compared, adopted = list(graph.observed), []
+    for node in graph.needed_for(graph.observed):
+        floats = [value for value in node.inputs if value.varies and value.is_float]
+        rounded = [value for value in node.outputs if not value.is_float and value.varies]
+        if node.is_sum:
+            compared += floats
+        elif floats and rounded and node.op != "shape":
+            compared += floats
+            adopted += rounded
+    adopted += [value for value in compared if value.dtype.endswith("float16") and value.producer]
+    return list(dict.fromkeys(compared)), adopted
+
+
+def _errors(
+    executor: Executor,
+    item: Feeds,
+    actual: Mapping[Value, Array],
+    compared: set[Value],
+    adopted: set[Value],
+) -> list[tuple[float, Value]]:
+    cut, errors = executor.cut, []
+
+    def tap(value: Value, tensor: Tensor) -> Tensor:
+        if value not in actual:
+            return tensor
+        full = tensor[0].numpy()
+        if value in compared:
+            if np.isnan(full).all() and full.size:
+                raise InputError(
+                    f"{value.producer} gives only NaN on the example inputs; pass real ones"
+                )
+            errors.append((relative_error(cut.take(value, full), actual[value]), value))
+        if value not in adopted or cut.take(value, full).shape != actual[value].shape:
+            return tensor
+        return to_tensor(cut.put(value, full, actual[value]))[None]
+
+    executor.run([item], tap)
+    return errors

@@ -1,0 +1,184 @@
+"""Refits the surviving weights, front to back, by least squares.
+
+Each layer sees the pruned model's own activations and aims at the unpruned model's output, so it
+also repairs what went wrong before it. A layer that ends a residual branch aims at the sum.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compiler.cut import Cut
+from ..compiler.execute.executor import Executor, Frame
+from ..compiler.execute.layers import Layer, sample_rows
+from ..compiler.execute.ridge import Ridge
+from ..compiler.execute.writeback import Slot, bias_slot
+from ..compiler.graph import Array, Axis, Node, Value
+from .job import Job
+
+ROWS_PER_COLUMN = 32
+FEWEST_ROWS = 16384
+# What the activations in flight may take. Early layers have large maps and need few samples, so
+# chunks join the sweep as maps shrink.
+FRAME_BYTES = 2 * 2**30
+CHECKING_CHUNK = 4  # every so many chunks check the ridge
+
+
+def refit(job: Job) -> None:
+    if job.chunks and job.cut.removed.any():
+        job.refitted = _Sweep(job).run()
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """How a layer's output reaches a residual sum: through `path`, to be added to `skip`."""
+
+    path: list[Node]
+    skip: Value
+
+
+class _Sweep:
+    def __init__(self, job: Job) -> None:
+        self.job, self.graph = job, job.analysis.graph
+        self.dense = Executor(job.analysis, self.graph.observed)
+        self.pruned = Executor(job.analysis, self.graph.observed, job.cut)
+        self._position = {node: index for index, node in enumerate(self.dense.nodes)}
+        self._frames: list[tuple[Frame, Frame]] = []
+        self._generator = torch.Generator().manual_seed(job.seed)
+
+    def run(self) -> dict[Value, Array]:
+        job, written = self.job, list[Value]()
+        room = self._chunks_that_fit()
+        for node, slot in job.progress(self._damaged_layers(), "Refitting"):
+            for chunk in job.chunks[len(self._frames) : room[self._position[node]]]:
+                self._frames.append((self.dense.start(chunk), self.pruned.start(chunk)))
+            written += self._refit(Layer(node), slot)
+        return {v: job.cut.take(v, self.pruned.static(v).numpy()) for v in written}
+
+    def _damaged_layers(self) -> list[tuple[Node, Slot]]:
+        damaged, layers = set[Value](), []
+        for node in self.dense.nodes:
+            rule = self.job.analysis.rules[node]
+            is_cut = any(
+                self.job.cut.kept(a) is not None for a in rule.contracted + rule.statistics
+            )
+            if is_cut or damaged.intersection(node.inputs):
+                damaged.update(node.outputs)
+                if node in self.job.statistics.live and (
+                    slot := Slot.of(self.pruned, node.inputs[1])
+                ):
+                    layers.append((node, slot))
+        return layers
+
+    def _chunks_that_fit(self) -> list[int]:
+        """For each position, how many chunks fit in memory from there to the end."""
+        nodes = self.dense.nodes
+        change = np.zeros(len(nodes) + 1)
+        for value, (born, dies) in self.dense.lifetimes().items():
+            change[born] += 4 * value.size
+            change[dies + 1] -= 4 * value.size
+        held = np.cumsum(change)[:-1] * [Layer.fits(node) for node in nodes]
+        peaks = (
+            np.maximum.accumulate(held[::-1])[::-1] * 2 * len(self.job.chunks[0]) * self._growth()
+        )
+        return [max(CHECKING_CHUNK, int(FRAME_BYTES // max(peak, 1))) for peak in peaks]
+
+    def _growth(self) -> float:
+        """How much larger than the example the largest calibration item is."""
+        sizes = (sum(array.size for array in chunk[0].values()) for chunk in self.job.chunks)
+        return max(sizes) / sum(value.size for value in self.graph.inputs)
+
+    def _refit(self, layer: Layer, slot: Slot) -> list[Value]:
+        node, cut = layer.node, self.job.cut
+        rule, position = self.job.analysis.rules[node], self._position[node]
+        columns, outputs = (
+            _kept(cut, rule.contracted[0], layer.taps),
+            _kept(cut, rule.produced[0], 1),
+        )
+        full = layer.matrix(self.pruned.static(node.inputs[1]))
+        weight = full[outputs][:, columns]
+        own_bias = self.pruned.static(node.inputs[2])[outputs] if node.inputs[2:] else 0
+        branch, ridge = self._branch(node), Ridge()
+        wanted = max(ROWS_PER_COLUMN * len(columns), FEWEST_ROWS) / len(self._frames)
+        for index, (dense, pruned) in enumerate(self._frames):
+            self.dense.advance(dense, position + 1)
+            self.pruned.advance(pruned, position)
+            target = dense.tensors[node.output]
+            if branch:
+                target = target + self._pulled_back(branch, node.output, dense, pruned)
+            chosen = sample_rows(self.job.statistics.live[node][index], wanted, self._generator)
+            rows = layer.input_rows(pruned.tensors[node.inputs[0]], chosen).index_select(1, columns)
+            error = (
+                layer.output_rows(target, chosen).index_select(1, outputs)
+                - own_bias
+                - rows @ weight.T
+            )
+            ridge.add(rows, error, checks=index % CHECKING_CHUNK == 1)
+
+        bias = bias_slot(self.pruned, node)
+        matrix, intercept = ridge.solve(intercept=bias is not None)
+        change = torch.zeros(full.shape)
+        change[outputs[:, None], columns] = matrix.T
+        slot.add(self.pruned, layer.weight(change))
+        if bias is None:
+            return [slot.stored]
+        bias[0].add(self.pruned, torch.zeros(len(full)).index_copy(0, outputs, intercept * bias[1]))
+        return [slot.stored, bias[0].stored]
+
+    def _branch(self, layer: Node) -> _Branch | None:
+        """Only where the way to the sum scales and moves elements, and the skip is already known."""
+        path, value = [], layer.output
+        while node := self.graph.only_reader(value):
+            others = [operand for operand in node.operands if operand is not value]
+            if not all(self._known_before(operand, layer) for operand in others):
+                break
+            if node.is_sum and others:
+                return _Branch(path, others[0])
+            is_affine = node.op in ("batch_norm", "reshape", "transpose") or node.computes(
+                "Add", "Cast", "Identity", "Mul"
+            )
+            if not is_affine or not others and len(node.inputs) > 1:
+                break
+            if any(v.varies for v in others) or node.output.size != value.size:
+                break
+            path.append(node)
+            value = node.output
+        return None
+
+    def _known_before(self, value: Value, layer: Node) -> bool:
+        return (
+            value.static
+            or not value.producer
+            or self._position[value.producer] < self._position[layer]
+        )
+
+    def _pulled_back(self, branch: _Branch, output: Value, dense: Frame, pruned: Frame) -> Tensor:
+        """The change of a layer's output that makes up for the error in the skip."""
+
+        def through(tensor: Tensor) -> Tensor:
+            value = output
+            for node in branch.path:
+                operands = [
+                    tensor if v is value else self.pruned.read(pruned, v) for v in node.operands
+                ]
+                (tensor,), value = self.pruned.call(node, operands), node.output
+            return tensor
+
+        error = dense.tensors[branch.skip] - pruned.tensors[branch.skip]
+        shape = dense.tensors[output].shape
+        with torch.enable_grad():
+            zeros = torch.zeros(shape, dtype=error.dtype, requires_grad=True)
+            base = through(zeros)
+            gain = (through(torch.ones_like(zeros[:1])) - base[:1]).detach().square()
+            # A channel that the branch has all but switched off should not be forced back on.
+            return torch.autograd.grad(base, zeros, error / (gain + 1e-2 * gain.mean() + 1e-30))[0]
+
+
+def _kept(cut: Cut, axis: Axis, taps: int) -> Tensor:
+    kept = cut.kept(axis)
+    channels = np.arange(axis.size) if kept is None else kept
+    return torch.from_numpy((channels[:, None] * taps + np.arange(taps)).ravel())

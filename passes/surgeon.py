@@ -1,0 +1,121 @@
+"""Ranks units by greedy Optimal Brain Surgeon elimination.
+
+A unit's loss is what remains after the others have been refitted to stand in for it, weighed by
+the Fisher information at the reading layer's output, which puts all groups on one scale.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..compiler.execute.executor import Executor
+from ..compiler.execute.layers import Layer
+from ..compiler.graph import Array
+from ..compiler.groups import Group
+from ..compiler.search import Ranking
+from .job import Job
+
+# Units go in about this many rounds. Two that duplicate each other can both go in one round,
+# so rounds are small.
+ROUNDS = 64
+# Ridges, as shares of each column's variance. The second grows as rows get scarce, since a fit
+# to few rows promises repairs that it cannot keep.
+RIDGE, RIDGE_PER_COLUMN_AND_ROW = 0.005, 0.25
+
+
+def rank_by_surgeon(job: Job) -> None:
+    executor = Executor(job.analysis, ())
+    for group in job.progress(job.legal, "Ranking channels"):
+        readers = [
+            _Reader(job, executor, Layer(node), group)
+            for node in group.consumers
+            if node in job.statistics.inputs
+        ]
+        job.rankings[group] = _eliminate(group, readers, _saliency(job))
+    job.statistics.inputs.clear()
+    job.statistics.fisher.clear()
+
+
+def _saliency(job: Job) -> Array:
+    """By label, the loss at the readers that cannot be refitted."""
+    labels = job.analysis.labels
+    loss = np.zeros(labels.count)
+    for axis, saliency in job.statistics.saliency.items():
+        np.add.at(loss, labels.of(axis), saliency.numpy())
+    return loss
+
+
+class _Reader:
+    """One layer's view of a group: the inverse covariance and the weights of its columns."""
+
+    def __init__(self, job: Job, executor: Executor, layer: Layer, group: Group) -> None:
+        node, moments = layer.node, job.statistics.inputs[layer.node]
+        labels = np.repeat(
+            job.analysis.labels.of(job.analysis.rules[node].contracted[0]), layer.taps
+        )
+        own = np.flatnonzero(np.isin(labels, group.units))
+        by_label = np.argsort(labels[own], kind="stable")
+        self._labels, self._places = labels[own][by_label], torch.from_numpy(by_label)
+
+        covariance = moments.scatter(moments.mean()) / moments.count
+        ridge = RIDGE + RIDGE_PER_COLUMN_AND_ROW * layer.columns / moments.count
+        variances = covariance.diagonal()
+        variances += ridge * (variances + 1e-3 * variances.mean()) + 1e-30
+        self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+        if len(own) < layer.columns:
+            self.inverse = self.inverse[own][:, own]
+
+        fisher = job.statistics.fisher[node].double()
+        fisher.diagonal().add_(1e-3 * fisher.diagonal().mean() + 1e-30)
+        weight = layer.matrix(executor.static(node.inputs[1]))[:, own].double()
+        self.weight = weight.T @ torch.linalg.cholesky(fisher)
+
+    def columns(self, units: Array) -> Tensor:
+        """One row for each unit of a cell; these all have equally many columns."""
+        starts, ends = (np.searchsorted(self._labels, units, side) for side in ("left", "right"))
+        return self._places[starts[:, None] + np.arange(ends[0] - starts[0])]
+
+    def losses(self, units: Array) -> Array:
+        columns = self.columns(units)
+        if not columns.numel():
+            return np.zeros(len(units))
+        weight = self.weight[columns]
+        blocks = self.inverse[columns[:, :, None], columns[:, None, :]]
+        return torch.linalg.solve(blocks, weight @ weight.mT).diagonal(0, 1, 2).sum(1).numpy() / 2
+
+    def remove(self, units: list[Array]) -> float:
+        """Refit the rest, and return the loss."""
+        columns = torch.cat([self.columns(part).flatten() for part in units])
+        rows = self.inverse[columns]
+        factor = torch.linalg.cholesky(rows[:, columns])
+        spread, lost = (
+            torch.linalg.solve_triangular(factor, m, upper=False)
+            for m in (rows, self.weight[columns])
+        )
+        self.inverse.addmm_(spread.T, spread, alpha=-1)
+        self.weight.addmm_(spread.T, lost, alpha=-1)
+        return float(lost.square().sum()) / 2
+
+
+def _eliminate(group: Group, readers: list[_Reader], saliency: Array) -> Ranking:
+    steps, remaining = group.steps, list(group.cells)
+    per_step = [len(cell) // steps for cell in group.cells]
+    order, losses = [], [np.zeros(1)]
+    for done in range(0, steps, stride := max(1, steps // ROUNDS)):
+        count = min(stride, steps - done)
+        leaving, estimates = [], np.full(count, 1e-30)
+        for index, (units, each) in enumerate(zip(remaining, per_step, strict=True)):
+            scores = sum((reader.losses(units) for reader in readers), saliency[units])
+            ranked = np.argsort(scores, kind="stable")
+            leaving.append(units[ranked[: count * each]])
+            estimates += scores[ranked[: count * each]].reshape(count, each).sum(1)
+            remaining[index] = units[ranked[count * each :]]
+        loss = (
+            sum(reader.remove(leaving) for reader in readers)
+            + saliency[np.concatenate(leaving)].sum()
+        )
+        order.append(np.hstack([units.reshape(count, -1) for units in leaving]))
+        losses.append(loss * estimates / estimates.sum())
+    return Ranking(np.vstack(order), np.cumsum(np.concatenate(losses)))

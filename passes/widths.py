@@ -1,0 +1,146 @@
+"""Chooses every group's width: by a ratio, or by searching and timing until a speed goal is met."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..compiler.cost import CostModel
+from ..compiler.cut import Cut
+from ..compiler.errors import GoalError
+from ..compiler.groups import Group
+from ..compiler.lut import Lut
+from ..compiler.protocols import Emitted
+from ..compiler.report import Latency
+from ..compiler.search import search_widths
+from .job import Job
+
+# Timing is noisy, so the search aims this far past the goal, and settles within the slack.
+AIM, SLACK = 1.035, 0.018
+MOST_ROUNDS = 6
+TRIAL_SECONDS = 4.0
+
+
+class _Trial(NamedTuple):
+    share: float  # of the source's time, as predicted
+    cut: Cut
+    latency: Latency
+    margin: float
+
+
+def price_kernels(job: Job) -> None:
+    """Also refuses a goal that is out of reach, before any long work."""
+    if not job.has_speed_goal:
+        return
+    job.cost = CostModel(job.analysis, job.legal, Lut(job.target), job.progress)
+    narrowest = {group: steps[0] for group, steps in job.legal.items()}
+    if _predicted_share(job, narrowest) * 2 > _needed_share(job):
+        cut = Cut(job.analysis, (g.first_units(g.steps - kept) for g, kept in narrowest.items()))
+        trial = _time(job, 0, cut, job.source.emit(cut, {}))
+        if trial.margin < 1:
+            raise unreachable(job, trial.latency)
+
+
+def choose_widths(job: Job) -> None:
+    assert job.goal is not None
+    if (ratio := job.goal.ratio) is None:
+        job.cut = _search_and_time(job)
+        return
+
+    def rounded_up() -> dict[Group, int]:
+        return {
+            group: next(kept for kept in steps if kept >= (1 - ratio) * group.steps - 1e-9)
+            for group, steps in job.legal.items()
+        }
+
+    job.cut, _ = _settle(job, rounded_up)
+    if ratio and not job.cut.removed.any():
+        job.notes.append("Nothing was removed: every group is pinned, kept or one tile wide.")
+
+
+def unreachable(job: Job, best: Latency) -> GoalError:
+    return GoalError(
+        f"{job.goal} is out of reach: the best is {best.speedup:.2f}x "
+        f"({best.after.median_ms:.3g} ms) on {best.target}"
+    )
+
+
+def _settle(job: Job, choose: Callable[[], dict[Group, int]]) -> tuple[Cut, dict[Group, int]]:
+    """The cut for a choice of widths, less the groups that the user's class cannot take."""
+    while True:
+        steps = choose()
+        cut = Cut(
+            job.analysis, (job.rankings[group].removed(kept) for group, kept in steps.items())
+        )
+        obstacles = set(job.source.emit(cut, {}).obstacles()) if job.keep_class else set()
+        if not obstacles:
+            return cut, steps
+        narrowed = [group for group, kept in steps.items() if kept < group.steps]
+        inner = [g for g in narrowed if obstacles.issuperset(g.producers + g.consumers)]
+        touched = [g for g in narrowed if obstacles.intersection(g.producers + g.consumers)]
+        heads = [group for group in inner if group.kind == "heads"]
+        for group in heads or inner or touched or narrowed:
+            job.legal[group] = [group.steps]
+
+
+def _predicted_share(job: Job, steps: dict[Group, int]) -> float:
+    assert job.cost is not None
+    whole = float(job.cost.latency(dict.fromkeys(steps, 1.0)))
+    return float(job.cost.latency({g: kept / g.steps for g, kept in steps.items()})) / (whole or 1)
+
+
+def _needed_share(job: Job) -> float:
+    assert job.goal is not None
+    if job.goal.speedup:
+        return 1 / job.goal.speedup
+    return job.goal.margin(job.target.compare(job.baseline, job.baseline, job.source.example, 1.0))
+
+
+def _time(job: Job, share: float, cut: Cut, emitted: Emitted) -> _Trial:
+    assert job.goal is not None
+    latency = job.target.compare(job.baseline, emitted, job.source.example, TRIAL_SECONDS)
+    return _Trial(share, cut, latency, job.goal.margin(latency))
+
+
+def _search_and_time(job: Job) -> Cut:
+    """Time does not depend on the weights' values, so trials are timed before any refit."""
+    cost, aim = job.cost, AIM + SLACK * job.misses
+    assert cost is not None
+    whole, needed = float(cost.latency(dict.fromkeys(job.legal, 1.0))), _needed_share(job)
+    if needed >= aim - SLACK:
+        job.notes.append(f"Nothing was removed: the model already runs within {job.goal}.")
+        return Cut(job.analysis)
+    share, trials = needed / aim, list[_Trial]()
+    for attempt in job.progress(range(MOST_ROUNDS + 1), "Searching and timing"):
+        if attempt == MOST_ROUNDS:
+            if any(trial.margin >= 1 for trial in trials):
+                break
+            share = 0
+        budget = share * whole
+        cut, steps = _settle(job, lambda: search_widths(cost, job.legal, job.rankings, budget))  # noqa: B023
+        repeated = next((t for t in trials if (t.cut.removed == cut.removed).all()), None)
+        trials.append(
+            repeated or _time(job, _predicted_share(job, steps), cut, job.source.emit(cut, {}))
+        )
+        if abs(trials[-1].margin - aim) <= SLACK:
+            break
+        share = _corrected(trials, aim)
+    fastest = max(trials, key=lambda trial: trial.margin)
+    if fastest.margin < 1:
+        raise unreachable(job, fastest.latency)
+    safe = [trial for trial in trials if trial.margin >= aim - SLACK]
+    return min(safe or [fastest], key=lambda trial: trial.margin).cut
+
+
+def _corrected(trials: list[_Trial], aim: float) -> float:
+    """The predicted share at which the measured one should be on target."""
+    last = trials[-1]
+    wanted = last.margin / aim / last.latency.speedup
+    points = [(1.0, 1.0), *((trial.share, 1 / trial.latency.speedup) for trial in trials)]
+    slow = min((p for p in points if p[1] > wanted), default=(1.0, 1.0))
+    fast = max((p for p in points if p[1] <= wanted and p[0] < slow[0]), default=None)
+    if fast is not None:
+        return fast[0] + (slow[0] - fast[0]) * (wanted - fast[1]) / max(slow[1] - fast[1], 1e-9)
+    # How much of a predicted saving has been real so far.
+    real = max((1 - slow[1]) / (1 - slow[0]), 0.25) if slow[0] < 1 else 1.0
+    return slow[0] - (slow[1] - wanted) / real

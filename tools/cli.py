@@ -1,0 +1,206 @@
+"""The command line. A command loads, calls the library and saves; heavy imports wait until then."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..compiler.errors import InputError, SecateurError
+from .models import load_named
+from .text import printable, summary
+
+if TYPE_CHECKING:
+    from ..result import Result
+
+# What a command has to say: as JSON, and as text.
+Answer = tuple[Any, str]
+PATH = click.Path(path_type=Path)
+
+
+def _parse_shapes(
+    context: click.Context, option: click.Parameter, given: Sequence[str]
+) -> dict[str, list[int]]:
+    shapes = {}
+    for text in given:
+        name, _, sizes = text.rpartition("=")
+        try:
+            shapes[name] = [
+                int(size) for size in sizes.strip("[]() ").replace("x", ",").split(",") if size
+            ]
+        except ValueError:
+            raise click.BadParameter(f"expected [NAME=]1,3,224,224, not '{text}'") from None
+    return shapes
+
+
+model_argument = click.argument("model")
+shape_option = click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    metavar="[NAME=]N,N,..",
+    callback=_parse_shapes,
+    help="The serving shape of an input. Repeat for several.",
+)
+output_option = click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    required=True,
+    help="The .onnx file to write, or a folder for a torch model.",
+)
+force_option = click.option("--force", is_flag=True, help="Replace existing output files.")
+target_option = click.option(
+    "--target", default="ort-cpu", show_default=True, help="The runtime to time on."
+)
+threads_option = click.option(
+    "--threads", default=1, show_default=True, help="The target's thread count."
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="secateur")
+def main() -> None:
+    """Prune a trained model to a measured speed.
+
+    MODEL is an .onnx file, timm:NAME, hf:NAME_OR_FOLDER or package.module:factory.
+
+    Exit status: 0 done, 1 goal not met, 2 bad input.
+    """
+
+
+def command(name: str) -> Callable[[Callable[..., Answer]], click.Command]:
+    """Adds --json, and turns our errors into a message and an exit status."""
+
+    def register(function: Callable[..., Answer]) -> click.Command:
+        @wraps(function)
+        def run(as_json: bool, **options: Any) -> None:
+            try:
+                with redirect_stdout(sys.stderr):  # a model's own code may print
+                    data, text = function(**options)
+            except SecateurError as error:
+                click.echo(f"Error: {printable(str(error))}", err=True)
+                if as_json:
+                    click.echo(json.dumps({"error": str(error)}))
+                sys.exit(error.exit_status)
+            click.echo(json.dumps(data, indent=1) if as_json else text)
+
+        made = main.command(name)(run)
+        made.params.append(
+            click.Option(["--json", "as_json"], is_flag=True, help="Print JSON alone.")
+        )
+        return made
+
+    return register
+
+
+def _check_output(output: Path, force: bool, model: Any, *inputs: Path | None) -> None:
+    """Before any long work."""
+    from ..compiler.files import check_writable
+    from ..result import output_files
+
+    if isinstance(model, Path) and output.suffix.lower() != ".onnx":
+        raise InputError(f"an ONNX model is saved to a name that ends in .onnx, not {output}")
+    check_writable(
+        output_files(output), force, [p for p in (model, *inputs) if isinstance(p, Path)]
+    )
+
+
+def _saved(result: Result, output: Path, force: bool) -> Answer:
+    written = [str(path) for path in result.save(output, force=force)]
+    text = f"{summary(result.report)}\n\nWrote {printable(', '.join(written))}"
+    return result.report.to_dict() | {"files": written}, text
+
+
+@command("compile")
+@model_argument
+@output_option
+@click.option("--speedup", type=float, help="Make the model this many times faster.")
+@click.option("--latency-ms", type=float, help="Make the median latency at most this.")
+@click.option("--ratio", type=float, help="Remove this share of every prunable group.")
+@click.option("--data", type=PATH, help="An .npz with an array of samples for each input.")
+@shape_option
+@target_option
+@threads_option
+@click.option(
+    "--align", type=int, help="Keep widths at multiples of this.  [default: the target's tile]"
+)
+@click.option("--keep", multiple=True, metavar="GLOB", help="Leave these layers' outputs whole.")
+@click.option(
+    "--keep-class", is_flag=True, help="Make only edits that a torch model's own class can take."
+)
+@click.option(
+    "--seed",
+    type=click.IntRange(0),
+    default=0,
+    show_default=True,
+    help="Decides which samples are held back.",
+)
+@force_option
+def compile_command(
+    model: str, output: Path, data: Path | None, force: bool, **options: Any
+) -> Answer:
+    """Prune MODEL to a goal, and write it with its plan."""
+    from ..api import compile
+    from ..compiler.goal import Goal
+    from .data import read_data
+
+    Goal(options["speedup"], options["latency_ms"], options["ratio"]).require_data(data)
+    loaded = load_named(model)
+    _check_output(output, force, loaded.model, data)
+    batches = None if data is None else read_data(data)
+    example = loaded.example_for(batches, options["input_shapes"])
+    result = compile(loaded.model, example, data=batches, progress=True, **options)
+    return _saved(result, output, force)
+
+
+@command("inspect")
+@model_argument
+@shape_option
+@click.option(
+    "--why", metavar="NAME", help="Show the ops that pin a group, or that tie it together."
+)
+def inspect_command(model: str, input_shapes: dict[str, list[int]], why: str | None) -> Answer:
+    """List MODEL's groups, and what pins them."""
+    from ..api import analyze
+    from .inspection import describe, explain, explanation_text, groups_text
+
+    loaded = load_named(model)
+    analysis = analyze(
+        loaded.model, loaded.example_for(None, input_shapes), input_shapes=input_shapes
+    )
+    described = describe(analysis)
+    if why is None:
+        return described, groups_text(described)
+    explained = explain(analysis, why)
+    return described | {"why": explained}, explanation_text(explained)
+
+
+@command("apply")
+@click.argument("plan", type=PATH)
+@model_argument
+@output_option
+@shape_option
+@click.option("--structure-only", is_flag=True, help="Only slice; use no refitted weights.")
+@force_option
+def apply_command(plan: Path, model: str, output: Path, force: bool, **options: Any) -> Answer:
+    """Replay PLAN on MODEL."""
+    from ..api import apply
+    from ..compiler.plan import Plan, tensors_path
+
+    replayed, loaded = Plan.load(plan, structure_only=options["structure_only"]), load_named(model)
+    _check_output(output, force, loaded.model, plan, tensors_path(plan))
+    if (
+        replayed.origin
+        and replayed.origin.frontend == "torch"
+        and not isinstance(loaded.model, Path)
+    ):
+        options["input_shapes"] = options["input_shapes"] or replayed.origin.input_shapes
+    example = loaded.example_for(None, options["input_shapes"])
+    return _saved(apply(replayed, loaded.model, example, **options), output, force)

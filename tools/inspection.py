@@ -1,0 +1,81 @@
+"""What `secateur inspect` shows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..compiler.analysis import Analysis
+from ..compiler.counts import count_macs, count_parameters, prunable_share
+from ..compiler.cut import Cut
+from .text import count, printable, table
+
+
+def describe(analysis: Analysis) -> dict[str, Any]:
+    whole = Cut(analysis)
+    groups = [
+        {
+            "name": group.name,
+            "kind": group.kind,
+            "width": group.width,
+            "producers": [node.name for node in group.producers],
+            "consumers": [node.name for node in group.consumers],
+            "pinned_by": group.pinned_by,
+        }
+        for group in analysis.groups
+    ]
+    return {
+        "version": 1,
+        "input_shapes": {value.name: value.shape for value in analysis.graph.inputs},
+        "parameters": count_parameters(whole),
+        "macs": count_macs(whole),
+        "prunable_share": prunable_share(analysis),
+        "groups": groups,
+        "barriers": [],
+        "unknown_ops": analysis.unknown_ops,
+    }
+
+
+def groups_text(described: dict[str, Any]) -> str:
+    groups = described["groups"]
+    rows = [
+        [
+            g["name"],
+            "pinned" if g["pinned_by"] else g["kind"],
+            g["width"],
+            len(g["producers"]),
+            len(g["consumers"]),
+        ]
+        for g in groups
+    ]
+    causes = [f"  {g['name']}: {g['pinned_by']}" for g in groups if g["pinned_by"]]
+    total = (
+        f"{len(groups) - len(causes)} of {len(groups)} groups can be pruned; they touch "
+        f"{described['prunable_share']:.0%} of {count(described['parameters'])} parameters "
+        f"({count(described['macs'])} MACs)."
+    )
+    parts = [table(rows, ["group", "kind", "width", "producers", "consumers"], left=2)]
+    parts += [printable("\n".join(["Pinned:", *causes]))] if causes else []
+    return "\n\n".join([*parts, total])
+
+
+def explain(analysis: Analysis, pattern: str) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": g.name,
+            "pinned_by": g.pinned_by,
+            "chain": [repr(node) for node in analysis.why(g)],
+        }
+        for g in analysis.matching(pattern)
+    ]
+
+
+def explanation_text(explained: list[dict[str, Any]]) -> str:
+    lines = []
+    for group in explained:
+        verdict = (
+            f"is pinned: {group['pinned_by']}"
+            if group["pinned_by"]
+            else "reaches its last reader by"
+        )
+        lines += [f"{group['name']} {verdict}", *(f"  {step}" for step in group["chain"])]
+    return printable("\n".join(lines))

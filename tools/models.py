@@ -1,0 +1,120 @@
+"""Turns the MODEL of a command line into something that the library takes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..compiler.errors import InputError, SecateurError, first_line
+
+# The length at which a text model is timed when neither data nor a shape gives one.
+USUAL_TOKENS = 128
+
+
+@dataclass
+class Loaded:
+    """`example` is None where the model does not say what it takes."""
+
+    model: Any
+    example: Any = None
+    is_guess: bool = False
+
+    def example_for(self, data: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
+        """Data knows better than a guess. Guessed inputs of one shape, as tokens and mask, stay so."""
+        if not self.is_guess:
+            return self.example
+        if data is not None:
+            return None
+        if not isinstance(self.example, dict):
+            return self.example
+        main, first = next(iter(self.example.items()))
+        shape = tuple(shapes.get("") or shapes.get(main) or first.shape)
+        if len(shape) != first.ndim:
+            return self.example
+        from ..compiler.samples import as_array, resized
+
+        extra = {name: first * 0 for name in shapes if name}
+        return {
+            name: resized(as_array(tensor), shape) if tensor.shape == first.shape else tensor
+            for name, tensor in (self.example | extra | self.example).items()
+        }
+
+
+def load_named(name: str) -> Loaded:
+    """An ONNX path, `timm:NAME`, `hf:NAME_OR_FOLDER` or `package.module:factory`."""
+    prefix, colon, rest = name.partition(":")
+    if Path(name).exists() or not colon or name.lower().endswith(".onnx"):
+        if Path(name).suffix.lower() in (".pt", ".pth", ".pt2", ".ckpt", ".bin", ".safetensors"):
+            raise InputError(
+                f"{name} is a checkpoint, which is never unpickled; "
+                "name a function that builds and loads the model, as package.module:factory"
+            )
+        return Loaded(Path(name))
+    try:
+        if prefix == "timm":
+            return _from_timm(rest)
+        return _from_hub(rest) if prefix == "hf" else _from_factory(prefix, rest)
+    except SecateurError:
+        raise
+    except Exception as error:
+        raise InputError(f"cannot load {name}: {first_line(error)}") from error
+
+
+def _optional(package: str) -> ModuleType:
+    try:
+        return import_module(package)
+    except ImportError as error:
+        raise InputError(f"this model needs {package}: pip install {package}") from error
+
+
+def _noise(*shape: int) -> Any:
+    import torch
+
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _from_timm(name: str) -> Loaded:
+    model = _optional("timm").create_model(name, pretrained=True).eval()
+    return Loaded(model, _noise(1, *model.pretrained_cfg["input_size"]), is_guess=True)
+
+
+def _from_hub(name: str) -> Loaded:
+    import torch
+
+    transformers = _optional("transformers")
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    architecture = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
+    model = architecture.from_pretrained(name, use_safetensors=True, dtype=torch.float32).eval()
+    example = {}
+    if model.main_input_name == "input_ids":
+        length = min(USUAL_TOKENS, getattr(config, "max_position_embeddings", USUAL_TOKENS))
+        tokens = torch.arange(length)[None] % config.vocab_size
+        example = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    elif model.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        sides = (size, size) if isinstance(size, int) else size
+        example = {"pixel_values": _noise(1, getattr(config, "num_channels", 3), *sides)}
+    elif hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        example = {
+            model.main_input_name: _noise(1, config.num_mel_bins, 2 * config.max_source_positions)
+        }
+    if (
+        example
+        and getattr(config, "decoder_start_token_id", None) is not None
+        and config.is_encoder_decoder
+    ):
+        example["decoder_input_ids"] = torch.arange(16)[None]
+    return Loaded(model, example or None, is_guess=True)
+
+
+def _from_factory(module: str, factory: str) -> Loaded:
+    """The factory returns a model, or a model and its example inputs."""
+    sys.path.append(str(Path.cwd()))
+    made = getattr(import_module(module), factory)()
+    return Loaded(*made) if isinstance(made, tuple) else Loaded(made)
