@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -16,4 +17,6 @@ class Progress:
     shown: bool = False
 
     def __call__(self, items: Iterable[T], stage: str, total: int | None = None) -> Iterable[T]:
-        return tqdm(items, stage, total, leave=False) if self.shown else items
+        # In a log, a bar that is redrawn often would bury everything else.
+        interval = 0.1 if sys.stderr.isatty() else 30
+        return tqdm(items, stage, total, leave=False, mininterval=interval) if self.shown else items

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from ..compiler.errors import InputError
 from ..compiler.execute.executor import Executor
 from ..compiler.execute.layers import Layer, sample_rows
-from ..compiler.execute.moments import Moments, Statistics, gram
+from ..compiler.execute.moments import Moments, Statistics
 from ..compiler.execute.outputs import Output
 from ..compiler.graph import Axis, Feeds, Value
 from .job import Job
@@ -19,28 +18,30 @@ from .job import Job
 # How many rows estimate a covariance; more gain nothing, and cost the square of the width each.
 ROWS_PER_COLUMN = 12
 FEWEST_ROWS = 8192
-
-Key = TypeVar("Key")
+# Ranking needs fewer samples than refitting does.
+RANKING_ITEMS = 384
 
 
 def calibrate(job: Job) -> None:
     if not job.chunks or not job.legal:
         return
-    calibration = _Calibration(job)
-    for chunk in job.progress(job.chunks, "Calibrating"):
+    ranking = job.chunks[: max(1, RANKING_ITEMS // len(job.chunks[0]))]
+    calibration = _Calibration(job, sum(map(len, ranking)))
+    for chunk in job.progress(ranking, "Calibrating"):
         calibration.add(chunk)
     job.statistics = calibration.statistics
-
-
-def _accumulate(sums: dict[Key, Tensor], key: Key, term: Tensor) -> None:
-    sums[key] = sums[key].add_(term) if key in sums else term
+    # The refit uses every chunk, and only a backward pass tells which of their rows matter.
+    if len(ranking) < len(job.chunks) and calibration.found_padding:
+        for chunk in job.progress(job.chunks[len(ranking) :], "Finding padding"):
+            calibration.add(chunk)
 
 
 class _Calibration:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, items: int) -> None:
         analysis, graph = job.analysis, job.analysis.graph
         self.statistics = Statistics(live=defaultdict(list))
-        self._items = sum(map(len, job.chunks))
+        self._items = items
+        self.found_padding = False
         self._generator = torch.Generator().manual_seed(job.seed)
         nodes = [node for node in graph.needed_for(graph.observed) if node.output.varies]
         # No gradient comes back through these, so what they read counts as an output.
@@ -118,7 +119,9 @@ class _Calibration:
             y = tensors[node.output].flatten(0, 1).flatten(1)
             gradient = output.probe(y, self._generator).view(gradient.shape)
             live = ~live
-        statistics.live[node].append(live)
+        statistics.live[node].append(by_item := live.view(items, -1))
+        # Rows that are dead in every item, as behind a class token, can be foreseen.
+        self.found_padding |= float(live.sum()) < 0.9 * items * float(by_item.any(0).sum())
         if node not in self._ranked:
             return
         wanted = max(ROWS_PER_COLUMN * layer.columns, FEWEST_ROWS) * items / self._items
@@ -126,14 +129,14 @@ class _Calibration:
         rows = layer.input_rows(tensors[node.inputs[0]], chosen)
         if node not in statistics.inputs:
             statistics.inputs[node] = Moments(rows.mean(0))
+            statistics.gradients[node] = Moments(rows.new_zeros(layer.outputs))
         statistics.inputs[node].add(rows)
         weight = float(live.sum()) / len(chosen) / self._items
-        _accumulate(
-            statistics.fisher, node, gram(layer.output_rows(gradient, chosen).float()) * weight
-        )
+        statistics.gradients[node].add(layer.output_rows(gradient, chosen) * weight**0.5)
 
     def _add_saliency(self, axis: Axis, tensor: Tensor, gradient: Tensor) -> None:
         effect = (
             (tensor * gradient).movedim(axis.dim + 1, 1).reshape(len(tensor), axis.size, -1).sum(2)
         )
-        _accumulate(self.statistics.saliency, axis, effect.square().sum(0) / (2 * self._items))
+        saliency = self.statistics.saliency
+        saliency[axis] = saliency.get(axis, 0) + effect.square().sum(0) / (2 * self._items)

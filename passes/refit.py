@@ -15,6 +15,7 @@ from torch import Tensor
 from ..compiler.cut import Cut
 from ..compiler.execute.executor import Executor, Frame
 from ..compiler.execute.layers import Layer, sample_rows
+from ..compiler.execute.ops import product
 from ..compiler.execute.ridge import Ridge
 from ..compiler.execute.writeback import Slot, bias_slot
 from ..compiler.graph import Array, Axis, Node, Value
@@ -110,12 +111,13 @@ class _Sweep:
             target = dense.tensors[node.output]
             if branch:
                 target = target + self._pulled_back(branch, node.output, dense, pruned)
-            chosen = sample_rows(self.job.statistics.live[node][index], wanted, self._generator)
+            live = self.job.statistics.live_rows(node, index, len(target), target[0].numel() // layer.outputs)
+            chosen = sample_rows(live, wanted, self._generator)
             rows = layer.input_rows(pruned.tensors[node.inputs[0]], chosen).index_select(1, columns)
             error = (
                 layer.output_rows(target, chosen).index_select(1, outputs)
                 - own_bias
-                - rows @ weight.T
+                - product(rows, weight)
             )
             ridge.add(rows, error, checks=index % CHECKING_CHUNK == 1)
 

@@ -35,7 +35,7 @@ def rank_by_surgeon(job: Job) -> None:
         ]
         job.rankings[group] = _eliminate(group, readers, _saliency(job))
     job.statistics.inputs.clear()
-    job.statistics.fisher.clear()
+    job.statistics.gradients.clear()
 
 
 def _saliency(job: Job) -> Array:
@@ -67,7 +67,8 @@ class _Reader:
         if len(own) < layer.columns:
             self.inverse = self.inverse[own][:, own]
 
-        fisher = job.statistics.fisher[node].double()
+        gradients = job.statistics.gradients[node]
+        fisher = gradients.scatter(gradients.origin)
         fisher.diagonal().add_(1e-3 * fisher.diagonal().mean() + 1e-30)
         weight = layer.matrix(executor.static(node.inputs[1]))[:, own].double()
         self.weight = weight.T @ torch.linalg.cholesky(fisher)

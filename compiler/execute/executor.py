@@ -27,6 +27,7 @@ from .ops import OPS
 Tap = Callable[[Value, Tensor], Tensor]
 # These may have no batching rule, so they run item by item.
 _UNBATCHED = {"opaque", "recurrent", "packed_heads"}
+_BATCH_FIRST = {"batch_norm", "conv", "linear"}
 _SPANNING = {"normalize", "reduce"}
 
 
@@ -122,6 +123,10 @@ class Executor:
             if not node.output.varies:
                 return self._call_once(node, *(t[0] if v.varies else t for v, t in pairs))
             count = next(len(tensor) for value, tensor in pairs if value.varies)
+            if node.op in _BATCH_FIRST and node.inputs[0].rank > 1 and not any(v.varies for v in node.operands[1:]):
+                # Folding items into the batch keeps the memory layout, which vmap does not.
+                (merged,) = self._call_once(node, operands[0].flatten(0, 1), *operands[1:])
+                return [merged.unflatten(0, (count, -1))]
             if count > 1 and not node.run_numpy and node.op not in _UNBATCHED:
                 dims = tuple(0 if value.varies else None for value in node.operands)
                 results: Sequence[Tensor] = torch.vmap(partial(self._call_once, node), dims)(

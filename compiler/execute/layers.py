@@ -37,6 +37,10 @@ class Layer:
     def columns(self) -> int:
         return self.node.inputs[0].shape[1 if self.is_conv else -1] * self.taps
 
+    @property
+    def outputs(self) -> int:
+        return self.node.output.shape[1 if self.is_conv else -1]
+
     def matrix(self, weight: Tensor) -> Tensor:
         """The weight as (outputs, columns)."""
         return weight.flatten(1) if self.is_conv or self.node.attrs["transposed"] else weight.T

@@ -8,37 +8,37 @@ import torch
 from torch import Tensor
 
 from ..graph import Axis, Node
+from .ops import product
 
-# Rows are multiplied in blocks of about this many elements, as adding a product is not free.
-BLOCK_ELEMENTS = 2**22
-
-
-def gram(rows: Tensor) -> Tensor:
-    """`rows.T @ rows`. numpy uses the symmetry, which halves the work; torch does not."""
-    array = rows.numpy()
-    return torch.from_numpy(array.T @ array)
+# Rows wait until there are this many, as each product also costs a pass over the sums.
+BLOCK_ROWS = 1024
+# Only the lower triangle is computed, in bands of this many columns.
+BAND = 384
 
 
 class Moments:
     """Sums of rows and of their outer products, taken about `origin` to keep float32 accurate."""
 
     def __init__(self, origin: Tensor) -> None:
-        self.origin, self.count = origin, 0
-        self._sum = torch.zeros(len(origin), dtype=torch.float64)
-        self._products = torch.zeros(len(origin), len(origin))
+        self.origin, self.count = origin.float(), 0
+        self._sum = torch.zeros_like(origin, dtype=torch.float64)
+        self._lower = self.origin.new_zeros(len(origin), len(origin))
         self._waiting: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
         self.count += len(rows)
         self._waiting.append(rows.float() - self.origin)
-        if sum(block.numel() for block in self._waiting) >= BLOCK_ELEMENTS:
+        if sum(map(len, self._waiting)) >= min(BLOCK_ROWS, 2 * len(self.origin)):
             self._flush()
 
     def _flush(self) -> None:
         if self._waiting:
             rows, self._waiting = torch.cat(self._waiting), []
             self._sum += rows.sum(0)
-            self._products += gram(rows)
+            columns = rows.T.contiguous()
+            for start in range(0, len(columns), BAND):
+                band = slice(start, start + BAND)
+                self._lower[start:, band] += product(columns[start:], columns[band])
 
     def mean(self) -> Tensor:
         self._flush()
@@ -48,8 +48,9 @@ class Moments:
         """The sum of outer products of the rows less `about`, in float64."""
         self._flush()
         shift = (self.origin - about).double()
-        half = torch.outer(self._sum + self.count * shift / 2, shift)
-        return half.add(half.T).add_(self._products)
+        total = (self._lower.tril() + self._lower.tril(-1).T).double()
+        middle = self._sum + self.count * shift / 2
+        return total.addr_(middle, shift).addr_(shift, middle)
 
 
 @dataclass
@@ -57,9 +58,17 @@ class Statistics:
     """What calibration learns about the unpruned model."""
 
     inputs: dict[Node, Moments] = field(default_factory=dict)
-    # For each layer, the summed outer products of the gradients at its output.
-    fisher: dict[Node, Tensor] = field(default_factory=dict)
+    # Of the gradients at each layer's output, scaled so that their scatter is one item's Fisher.
+    gradients: dict[Node, Moments] = field(default_factory=dict)
     # The loss of zeroing each position, on axes that something other than a plain layer reads.
     saliency: dict[Axis, Tensor] = field(default_factory=dict)
-    # For each layer and chunk, the rows that reach the output: not those of padding tokens.
+    # For each layer and calibrated chunk, each item's rows that reach the output: not those of padding tokens.
     live: dict[Node, list[Tensor]] = field(default_factory=dict)
+
+    def live_rows(self, layer: Node, chunk: int, items: int, rows: int) -> Tensor:
+        """For a chunk that was not calibrated, the rows that were live in any item that was."""
+        known = self.live[layer]
+        if chunk < len(known):
+            return known[chunk].flatten()
+        alike = [marks.any(0) for marks in known[:8] if marks.shape[1] == rows]
+        return (torch.stack(alike).any(0) if alike else torch.ones(rows, dtype=torch.bool)).repeat(items)

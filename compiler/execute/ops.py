@@ -60,9 +60,17 @@ def _conv(
     return torch.convolution(x, weight, bias, strides, even, dilations, False, none, groups)
 
 
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`. As a convolution it runs on oneDNN, twice as fast as MKL on AMD."""
+    if not x.is_cpu or x.dtype != torch.float32 or weight.numel() < 2**14 or not x.numel():
+        return F.linear(x, weight, bias)
+    pixels = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    y = F.conv2d(pixels, weight[:, :, None, None], bias)
+    return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, transposed: bool) -> Tensor:
-    y = x @ (weight.T if transposed else weight)
-    return y if bias is None else y + bias
+    return product(x, weight if transposed else weight.T, bias)
 
 
 def _batch_norm(
@@ -70,7 +78,7 @@ def _batch_norm(
 ) -> Tensor:
     gain = scale * torch.rsqrt(variance + eps)
     shape = (-1,) + (1,) * (x.ndim - 2)
-    return x * gain.view(shape) + (shift - mean * gain).view(shape)
+    return torch.addcmul((shift - mean * gain).view(shape), x, gain.view(shape))
 
 
 def _normalize(
