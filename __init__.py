@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import analyze, apply, compile, load
+    from .api import analyze, apply, compact, compile, load
     from .compiler.analysis import Analysis
     from .compiler.errors import GoalError, InputError, ParityError, SecateurError
     from .compiler.groups import Group
@@ -25,6 +25,7 @@ __all__ = [
     "SecateurError",
     "analyze",
     "apply",
+    "compact",
     "compile",
     "load",
 ]

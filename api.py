@@ -11,8 +11,10 @@ from .compiler.analysis import Analysis
 from .compiler.cut import Cut
 from .compiler.errors import InputError
 from .compiler.goal import Goal
-from .compiler.plan import Plan
+from .compiler.groups import Group
+from .compiler.plan import Bake, Plan
 from .compiler.progress import Progress
+from .compiler.protocols import Target
 from .compiler.report import Report
 from .frontends.opening import InputShapes, Opened, open_model
 from .frontends.targets.registry import find_target
@@ -40,7 +42,7 @@ def compile(
     ratio: float | None = None,
     data: Any = None,
     input_shapes: InputShapes | None = None,
-    target: str = "ort-cpu",
+    target: str | Target = "ort-cpu",
     threads: int = 1,
     align: int | None = None,
     keep: str | Sequence[str] = (),
@@ -56,8 +58,7 @@ def compile(
     """
     goal, runtime = Goal(speedup, latency_ms, ratio), find_target(target, threads)
     goal.require_data(data)
-    if align is not None and align < 1:
-        raise InputError(f"the alignment must be at least 1, not {align}")
+    _check_alignment(align)
 
     from .passes.job import Job
     from .passes.pipeline import compile_job
@@ -66,16 +67,13 @@ def compile(
     opened = open_model(model, example_inputs, input_shapes, data, seed)
     read = time.perf_counter()
     analysis = Analysis(opened.source.graph)
-    patterns = [keep] if isinstance(keep, str) else keep
-    kept = {group for pattern in patterns for group in analysis.matching(pattern)}
-    legal = {g: g.legal_steps(align or runtime.tile) for g in analysis.prunable if g not in kept}
     job = Job(
         opened.source,
         analysis,
         runtime,
         Cut(analysis),
         goal,
-        {group: steps for group, steps in legal.items() if len(steps) > 1},
+        _legal_steps(analysis, align or runtime.tile, keep),
         opened.samples,
         keep_class=keep_class,
         measure=measure,
@@ -86,6 +84,31 @@ def compile(
     return _result(opened, job, compile_job(job))
 
 
+def compact(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    input_shapes: InputShapes | None = None,
+    target: str | Target = "ort-cpu",
+    threads: int = 1,
+    align: int | None = None,
+    keep: str | Sequence[str] = (),
+    measure: bool = True,
+) -> Result:
+    """Remove the channels and heads that masks have made dead. The outputs stay the same."""
+    runtime = find_target(target, threads)
+    _check_alignment(align)
+
+    from .passes.job import Job
+    from .passes.pipeline import compact_job
+
+    opened = open_model(model, example_inputs, input_shapes, bake=True)
+    analysis = Analysis(opened.source.graph)
+    legal = _legal_steps(analysis, align or runtime.tile, keep)
+    job = Job(opened.source, analysis, runtime, Cut(analysis), legal=legal, measure=measure)
+    return _result(opened, job, compact_job(job), baked=True)
+
+
 def apply(
     plan: Plan | str | Path,
     model: Any,
@@ -93,7 +116,7 @@ def apply(
     *,
     structure_only: bool = False,
     input_shapes: InputShapes | None = None,
-    target: str = "ort-cpu",
+    target: str | Target = "ort-cpu",
     threads: int = 1,
     measure: bool = False,
 ) -> Result:
@@ -108,11 +131,11 @@ def apply(
 
     if plan.origin and example_inputs is None and not input_shapes:
         try:
-            opened = open_model(model, None, plan.origin.input_shapes)
+            opened = open_model(model, None, plan.origin.input_shapes, bake=plan.bakes)
         except InputError as error:
             raise InputError(f"the plan does not fit this model: {error}") from error
     else:
-        opened = open_model(model, example_inputs, input_shapes)
+        opened = open_model(model, example_inputs, input_shapes, bake=plan.bakes)
     plan.check_origin(opened.source.origin(), structure_only)
     analysis = Analysis(opened.source.graph)
     cut, refitted = plan.resolve(analysis)
@@ -124,7 +147,7 @@ def apply(
         refitted=refitted,
         measure=measure,
     )
-    return _result(opened, job, replay_job(job))
+    return _result(opened, job, replay_job(job), baked=plan.bakes)
 
 
 def load(folder: str | Path, fresh_model: nn.Module) -> nn.Module:
@@ -134,7 +157,21 @@ def load(folder: str | Path, fresh_model: nn.Module) -> nn.Module:
     return read_module(Path(folder), fresh_model)
 
 
-def _result(opened: Opened, job: Job, report: Report) -> Result:
+def _check_alignment(align: int | None) -> None:
+    if align is not None and align < 1:
+        raise InputError(f"the alignment must be at least 1, not {align}")
+
+
+def _legal_steps(analysis: Analysis, align: int, keep: str | Sequence[str]) -> dict[Group, list[int]]:
+    patterns = [keep] if isinstance(keep, str) else keep
+    kept = {group for pattern in patterns for group in analysis.matching(pattern)}
+    legal = {group: group.legal_steps(align) for group in analysis.prunable if group not in kept}
+    return {group: steps for group, steps in legal.items() if len(steps) > 1}
+
+
+def _result(opened: Opened, job: Job, report: Report, baked: bool = False) -> Result:
     assert job.emitted is not None
     plan = Plan.of(job.cut, job.refitted, opened.source.origin())
+    if baked:
+        plan.edits.insert(0, Bake())
     return Result(job.emitted.model, plan, report, job.emitted, opened.files)

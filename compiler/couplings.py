@@ -265,14 +265,6 @@ def _attention(node: Node) -> Rule:
     return rule
 
 
-def _packed_heads(node: Node) -> Rule:
-    """A fused op that keeps heads apart. `packed` gives, for axes of heads times a width, the heads."""
-    count = min(heads for _, heads in node.attrs["packed"])
-    (head,) = _factors(count)
-    products = [Product(axis, (head, axis.size // count)) for axis, _ in node.attrs["packed"]]
-    return Rule(products=products, heads=[head])
-
-
 def _recurrent(node: Node) -> Rule:
     """`stacked` lists axes that hold the hidden units several times over: gates or directions."""
     attrs = node.attrs
@@ -304,7 +296,6 @@ COUPLINGS: dict[str, Callable[[Node], Rule]] = {
     "matmul": _matmul,
     "normalize": _normalize,
     "opaque": lambda node: Rule(),
-    "packed_heads": _packed_heads,
     "pad": _pad,
     "recurrent": _recurrent,
     "reduce": _reduce,

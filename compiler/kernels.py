@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .graph import Graph, Node, Shape, Value
 
 EPILOGUES = {"map", "batch_norm"}
+BOOKKEEPING = {"bool", "int64", "scalar", "sequence"}
 VIEWS = {"reshape", "shape"}
 # Ops that a target rebuilds. The others move data, and are priced as a copy of their output.
 REBUILT = EPILOGUES | {
@@ -81,12 +82,12 @@ class Region:
 
 
 def find_regions(graph: Graph) -> list[Region]:
-    """Every part of the graph that takes time on float activations."""
+    """Every part of the graph that takes time on activations."""
     regions: list[Region] = []
     home: dict[Value, Region] = {}
     order = {value: index for index, node in enumerate(graph.nodes) for value in node.outputs}
     for node in graph.nodes:
-        if not node.outputs or not node.output.varies or not node.output.is_float:
+        if not node.outputs or not node.output.varies or node.output.dtype in BOOKKEEPING:
             continue
         if node.op in VIEWS or node.computes("Identity", "Cast"):
             continue

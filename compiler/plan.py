@@ -53,6 +53,12 @@ class Keep(Record):
     positions: tuple[NonNegativeInt, ...]
 
 
+class Bake(Record):
+    """Multiply masks and parametrizations into the weights. It comes before any other edit."""
+
+    edit: Literal["bake"] = "bake"
+
+
 class Origin(Record):
     """The model that a plan was made for."""
 
@@ -67,7 +73,7 @@ class _PlanFile(Record):
     version: Literal[1]
     origin: Origin | None
     tensors_sha256: str | None
-    edits: list[Keep]
+    edits: list[Keep | Bake]
 
 
 def tensors_path(plan_path: Path) -> Path:
@@ -78,14 +84,14 @@ def tensors_path(plan_path: Path) -> Path:
 class Plan:
     """`tensors` holds the refitted weights in their compact shapes. A hand-made plan has no origin."""
 
-    edits: list[Keep]
+    edits: list[Keep | Bake]
     tensors: dict[str, Array] = field(default_factory=dict, repr=False)
     origin: Origin | None = None
 
     @classmethod
     def of(cls, cut: Cut, refitted: Weights, origin: Origin | None) -> Plan:
         """Name each removed unit once, by the first stored tensor that holds it."""
-        labels, unnamed, edits = cut.analysis.labels, cut.removed.copy(), []
+        labels, unnamed, edits = cut.analysis.labels, cut.removed.copy(), list[Keep | Bake]()
         for value in cut.analysis.graph.constants:
             for axis in value.axes():
                 kept = cut.kept(axis)
@@ -94,12 +100,16 @@ class Plan:
                     edits.append(Keep(tensor=value.name, axis=axis.dim, positions=kept.tolist()))
         return cls(edits, {value.name: array for value, array in refitted.items()}, origin)
 
+    @property
+    def bakes(self) -> bool:
+        return any(isinstance(edit, Bake) for edit in self.edits)
+
     def check_origin(self, model: Origin, structure_only: bool) -> None:
         if self.origin is None:
             return
         if self.origin.frontend != model.frontend:
             raise InputError(
-                f"the plan was made for a {self.origin.frontend} model, not a {model.frontend} one"
+                f"the plan was made for a model in {self.origin.frontend}, not in {model.frontend}"
             )
         if self.origin.structure != model.structure:
             raise InputError("the plan was made for a model with another structure")
@@ -112,11 +122,12 @@ class Plan:
     def resolve(self, analysis: Analysis) -> tuple[Cut, dict[Value, Array]]:
         """The cut and the refitted weights in terms of a graph, if they make sense there."""
         stored = {value.name: value for value in analysis.graph.constants}
-        for name in [edit.tensor for edit in self.edits] + list(self.tensors):
+        keeps = [edit for edit in self.edits if isinstance(edit, Keep)]
+        for name in [edit.tensor for edit in keeps] + list(self.tensors):
             if name not in stored:
                 raise InputError(f"the plan edits '{name}', which this model does not have")
-        axes = [Axis(stored[edit.tensor], edit.axis) for edit in self.edits]
-        pairs = list(zip(self.edits, axes, strict=True))
+        axes = [Axis(stored[edit.tensor], edit.axis) for edit in keeps]
+        pairs = list(zip(keeps, axes, strict=True))
         cut = Cut(analysis, [_dropped(analysis, edit, axis) for edit, axis in pairs])
         for edit, axis in pairs:
             if cut.size(axis) != len(edit.positions):

@@ -59,6 +59,17 @@ class Quality:
     refitted: bool
 
 
+@dataclass(frozen=True)
+class Masks:
+    """How much of a masked model's sparsity became shape. Shares are of the layers' weights."""
+
+    zeros_before: float
+    zeros_became_shape: float  # of the zeros
+    zeros_after: float
+    bytes_break_even: float  # the share of zeros from which compressed rows are smaller
+    time_break_even: float | None  # and from which a sparse product was faster; None if never
+
+
 @dataclass
 class Report:
     widths: list[Width]
@@ -69,6 +80,7 @@ class Report:
     form: str
     latency: Latency | None = None
     quality: Quality | None = None
+    masks: Masks | None = None
     unknown_ops: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from ..compiler.graph import Feeds, Shape
 from ..compiler.protocols import Source
 from ..compiler.samples import Samples, collect_samples, name_inputs, peek
 from .onnx.inputs import declared_inputs, first_sample
+from .onnx.masks import fold_masks
 from .onnx.source import OnnxSource
 from .onnx.storage import load_model
 
@@ -30,13 +31,15 @@ class Opened:
 
 
 def open_model(
-    model: Any, example: Any, shapes: InputShapes | None, data: Any = None, seed: int = 0
+    model: Any, example: Any, shapes: InputShapes | None, data: Any = None, seed: int = 0, *, bake: bool = False
 ) -> Opened:
     first, batches = (None, None) if data is None else peek(data)
     files: list[Path] = []
     if isinstance(model, str | os.PathLike):
         model, files = load_model(Path(model))
     is_onnx = isinstance(model, onnx.ModelProto)
+    if bake:
+        model = _baked(model)
     opened = (_open_onnx if is_onnx else _open_torch)(model, example, shapes, first, batches, seed)
     if opened.samples is not None:
         by_shape = {_shapes(item): item for item in opened.samples.items}
@@ -45,6 +48,15 @@ def open_model(
             opened.source.check_item(item)
     opened.files = files
     return opened
+
+
+def _baked(model: Any) -> Any:
+    if isinstance(model, onnx.ModelProto):
+        return fold_masks(model)
+
+    from .torch.masks import bake_masks
+
+    return bake_masks(model) if hasattr(model, "modules") else model
 
 
 def _shapes(feeds: Feeds) -> tuple[Shape, ...]:

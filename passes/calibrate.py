@@ -7,8 +7,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ..compiler.errors import InputError
-from ..compiler.execute.executor import Executor
+from ..compiler.execute.gradients import Gradients
 from ..compiler.execute.layers import Layer, sample_rows
 from ..compiler.execute.moments import Moments, Statistics
 from ..compiler.execute.outputs import Output
@@ -44,14 +43,6 @@ class _Calibration:
         self.found_padding = False
         self._generator = torch.Generator().manual_seed(job.seed)
         nodes = [node for node in graph.needed_for(graph.observed) if node.output.varies]
-        # No gradient comes back through these, so what they read counts as an output.
-        walls = (n for n in nodes if n.op == "opaque" or (n.run_numpy and not n.computes("Resize")))
-        hidden = [
-            v for node in walls for v in node.inputs if v.varies and v.is_float and v.producer
-        ]
-        self._outputs = [
-            Output.of(graph, value) for value in dict.fromkeys(graph.observed + hidden)
-        ]
         self._layers = [Layer(node) for node in nodes if Layer.fits(node)]
         read = [
             (node, axis)
@@ -66,47 +57,16 @@ class _Calibration:
             for node, axis in read
             if not Layer.fits(node)
         }
-        self._differentiated = list(
-            dict.fromkeys(
-                [layer.node.output for layer in self._layers]
-                + [axis.value for axis in self._other_reads]
-            )
-        )
-        wanted = [v for output in self._outputs for v in (output.value, output.mask) if v]
-        wanted += self._differentiated + [node.inputs[0] for node in self._ranked]
-        self._executor = Executor(analysis, wanted)
+        sources = [layer.node.output for layer in self._layers] + [a.value for a in self._other_reads]
+        seen = [node.inputs[0] for node in self._ranked]
+        self._gradients = Gradients(analysis, sources, seen, self._generator)
 
     def add(self, chunk: list[Feeds]) -> None:
-        tensors, gradients = self._forward_and_back(chunk)
+        tensors, gradients = self._gradients.run(chunk)
         for layer in self._layers:
             self._add_layer(layer, tensors, gradients[layer.node.output], len(chunk))
         for axis in self._other_reads:
             self._add_saliency(axis, tensors[axis.value], gradients[axis.value])
-
-    def _forward_and_back(
-        self, chunk: list[Feeds]
-    ) -> tuple[dict[Value, Tensor], dict[Value, Tensor]]:
-        sources = set(self._differentiated)
-
-        def track(value: Value, tensor: Tensor) -> Tensor:
-            starts = value in sources and not tensor.requires_grad
-            return tensor.detach().requires_grad_() if starts else tensor
-
-        with torch.enable_grad():
-            tensors = self._executor.run(chunk, track)
-            total = torch.zeros((), requires_grad=True)
-            for output in self._outputs:
-                rows = output.rows(tensors)
-                probe = output.probe(rows.detach(), self._generator)
-                total = total + (rows * probe).sum() * (len(chunk) / max(len(rows), 1)) ** 0.5
-            if not total.isfinite():
-                raise InputError("the model gives NaN or infinite outputs on the calibration data")
-            inputs = [tensors[value] for value in self._differentiated]
-            found = torch.autograd.grad(total, inputs, allow_unused=True, materialize_grads=True)
-        gradients = {
-            v: g.nan_to_num(0, 0, 0) for v, g in zip(self._differentiated, found, strict=True)
-        }
-        return {value: tensor.detach() for value, tensor in tensors.items()}, gradients
 
     def _add_layer(
         self, layer: Layer, tensors: dict[Value, Tensor], gradient: Tensor, items: int

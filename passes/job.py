@@ -15,7 +15,7 @@ from ..compiler.graph import Feeds
 from ..compiler.groups import Group
 from ..compiler.progress import Progress
 from ..compiler.protocols import Emitted, Source, Target
-from ..compiler.report import Latency, Parity, Quality
+from ..compiler.report import Latency, Masks, Parity, Quality
 from ..compiler.samples import Samples
 from ..compiler.search import Ranking
 
@@ -44,6 +44,7 @@ class Job:
     emitted: Emitted | None = None
     parity: Parity | None = None
     latency: Latency | None = None
+    masks: Masks | None = None
     misses: int = 0  # how often the final timing fell short of the goal
     notes: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -31,6 +32,36 @@ def check_parity(job: Job) -> None:
     job.parity = compare(job.emitted, job.cut, job.refitted, items)
 
 
+def check_unchanged(job: Job) -> None:
+    """For edits that claim to be exact: the outputs are the source's, on fresh noise too."""
+    assert job.emitted is not None and job.parity is not None
+    example, random = job.source.example, np.random.default_rng(job.seed)
+    noisy = {
+        name: (array + random.standard_normal(array.shape)).astype(array.dtype)
+        for name, array in example.items()
+        if array.dtype.kind == "f" and "mask" not in name.lower()
+    }
+    items, outputs = [example, example | noisy, *job.source.other_examples()], job.analysis.graph.observed
+    expected, actual = (model.run(items, outputs) for model in (job.baseline, job.emitted))
+    errors = [
+        (relative_error(job.cut.take(value, before[value]), after[value]), value)
+        for before, after in zip(expected, actual, strict=True)
+        for value in before
+    ]
+    worst = _worst(errors, job.parity.tolerance, "the source")
+    job.parity = replace(job.parity, error=max(worst, job.parity.error))
+
+
+def _worst(errors: list[tuple[float, Value]], allowed: float, reference: str) -> float:
+    for error, value in errors:
+        if error > allowed:
+            raise ParityError(
+                f"the compact model differs from {reference} by {error:.2g} (allowed: {allowed:g}) "
+                f"at the output of {value.producer}; nothing was written"
+            )
+    return max((error for error, _ in errors), default=0.0)
+
+
 def compare(emitted: Emitted, cut: Cut, refitted: Weights, items: list[Feeds]) -> Parity:
     graph = cut.analysis.graph
     compared, adopted = _taps(graph)
@@ -43,22 +74,12 @@ def compare(emitted: Emitted, cut: Cut, refitted: Weights, items: list[Feeds]) -
     errors = []
     for item, actual in zip(items, runs, strict=True):
         errors += _errors(executor, item, actual, set(compared), set(adopted))
-    if (
-        not adopted
-    ):  # fused kernels round otherwise, which would move every rounded value after them
+    if all(value.dtype == "bool" for value in adopted):  # fused kernels round otherwise, which would move every rounded value after them
         floats = (value for value in graph.observed if value in shipped and value in runs[0])
         errors += [(relative_error(runs[0][value], shipped[value]), value) for value in floats]
-    if not errors:
-        return Parity(0.0, tolerance("float32"), 0)
     # A float32 output of a half-precision model is no more exact than what it was made from.
-    allowed = max(tolerance(value.dtype) for value in graph.constants + compared)
-    for error, value in errors:
-        if error > allowed:
-            raise ParityError(
-                f"the compact model differs from its reference by {error:.2g} (allowed: {allowed:g}) "
-                f"at the output of {value.producer}; nothing was written"
-            )
-    return Parity(max(error for error, _ in errors), allowed, len({value for _, value in errors}))
+    allowed = max((tolerance(v.dtype) for v in graph.constants + compared), default=tolerance(""))
+    return Parity(_worst(errors, allowed, "its reference"), allowed, len({v for _, v in errors}))
 
 
 def _taps(graph: Graph) -> tuple[list[Value], list[Value]]:
@@ -99,6 +120,11 @@ def _errors(
                     f"{value.producer} gives only NaN on the example inputs; pass real ones"
                 )
             errors.append((relative_error(cut.take(value, full), actual[value]), value))
+        elif value.producer and value.producer.computes("Quantize"):
+            # Rounding may go either way, but not by more than a step.
+            kept = cut.take(value, full)
+            near = kept.shape == actual[value].shape and (np.abs(kept - actual[value]) <= 1).all()
+            errors.append((0.0 if near else np.inf, value))
         if value not in adopted or cut.take(value, full).shape != actual[value].shape:
             return tensor
         return to_tensor(cut.put(value, full, actual[value]))[None]

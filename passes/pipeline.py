@@ -12,11 +12,14 @@ from ..compiler.cut import Cut
 from ..compiler.errors import InputError
 from ..compiler.report import Change, Report, Width
 from .calibrate import calibrate
+from .compact import remove_dead_units
 from .job import Job
+from .masks import account_for_masks
 from .magnitude import rank_by_magnitude
-from .parity import check_executor, check_parity
+from .parity import check_executor, check_parity, check_unchanged
 from .quality import judge_quality
 from .refit import refit
+from .rescale import rescale_losses
 from .surgeon import rank_by_surgeon
 from .widths import choose_widths, price_kernels, unreachable
 
@@ -47,7 +50,7 @@ def measure(job: Job) -> None:
         job.notes.append(f"Latency was not measured: {error}.")
 
 
-PREPARE: Sequence[Pass] = (check_executor, price_kernels, calibrate, rank)
+PREPARE: Sequence[Pass] = (check_executor, price_kernels, calibrate, rank, rescale_losses)
 REWRITE: Sequence[Pass] = (choose_widths, refit, judge_quality)
 FINISH: Sequence[Pass] = (emit, check_parity, measure)
 
@@ -63,6 +66,11 @@ def compile_job(job: Job) -> Report:
         if job.misses == MOST_MISSES:
             raise unreachable(job, job.latency)
         job.notes.clear()
+
+
+def compact_job(job: Job) -> Report:
+    _run(job, [remove_dead_units, *FINISH, check_unchanged, account_for_masks])
+    return _report(job)
 
 
 def replay_job(job: Job) -> Report:
@@ -98,6 +106,7 @@ def _report(job: Job) -> Report:
         form=job.emitted.form,
         latency=job.latency,
         quality=job.quality,
+        masks=job.masks,
         unknown_ops=job.analysis.unknown_ops,
         notes=notes,
         seconds=job.seconds,

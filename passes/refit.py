@@ -69,10 +69,10 @@ class _Sweep:
             )
             if is_cut or damaged.intersection(node.inputs):
                 damaged.update(node.outputs)
-                if node in self.job.statistics.live and (
-                    slot := Slot.of(self.pruned, node.inputs[1])
-                ):
-                    layers.append((node, slot))
+            slot = node in self.job.statistics.live and Slot.of(self.pruned, node.inputs[1])
+            if slot and (node.output in damaged or ((b := self._branch(node)) and b.skip in damaged)):
+                damaged.add(node.output)
+                layers.append((node, slot))
         return layers
 
     def _chunks_that_fit(self) -> list[int]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..compiler.execute.executor import Executor
 from ..compiler.execute.layers import Layer
+from ..compiler.execute.moments import TrialCut
 from ..compiler.graph import Array
 from ..compiler.groups import Group
 from ..compiler.search import Ranking
@@ -23,17 +24,24 @@ ROUNDS = 64
 # Ridges, as shares of each column's variance. The second grows as rows get scarce, since a fit
 # to few rows promises repairs that it cannot keep.
 RIDGE, RIDGE_PER_COLUMN_AND_ROW = 0.005, 0.25
+# The share of a group by whose removal its loss curve is later rescaled.
+TRIAL_SHARE = 0.3
 
 
 def rank_by_surgeon(job: Job) -> None:
-    executor = Executor(job.analysis, ())
+    executor, saliency = Executor(job.analysis, ()), _saliency(job)
     for group in job.progress(job.legal, "Ranking channels"):
         readers = [
             _Reader(job, executor, Layer(node), group)
             for node in group.consumers
             if node in job.statistics.inputs
         ]
-        job.rankings[group] = _eliminate(group, readers, _saliency(job))
+        ranking = job.rankings[group] = _eliminate(group, readers, saliency)
+        if job.has_speed_goal and len(readers) == len(group.consumers):
+            steps = max(1, round(group.steps * TRIAL_SHARE))
+            units = ranking.order[:steps].ravel()
+            changes = {reader.node: reader.change_without(units) for reader in readers}
+            job.statistics.trials[group] = TrialCut(changes, float(ranking.loss[steps]))
     job.statistics.inputs.clear()
     job.statistics.gradients.clear()
 
@@ -63,15 +71,24 @@ class _Reader:
         ridge = RIDGE + RIDGE_PER_COLUMN_AND_ROW * layer.columns / moments.count
         variances = covariance.diagonal()
         variances += ridge * (variances + 1e-3 * variances.mean()) + 1e-30
-        self.inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
-        if len(own) < layer.columns:
-            self.inverse = self.inverse[own][:, own]
+        self._whole_inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+        self.inverse = self._whole_inverse[own][:, own]
+        self.node, self._all_labels, self._mean = node, labels, moments.mean()
+        self._matrix = layer.matrix(executor.static(node.inputs[1]))
 
         gradients = job.statistics.gradients[node]
         fisher = gradients.scatter(gradients.origin)
         fisher.diagonal().add_(1e-3 * fisher.diagonal().mean() + 1e-30)
-        weight = layer.matrix(executor.static(node.inputs[1]))[:, own].double()
+        weight = self._matrix[:, own].double()
         self.weight = weight.T @ torch.linalg.cholesky(fisher)
+
+    def change_without(self, units: Array) -> tuple[Tensor, Tensor]:
+        """What removing these units and refitting the rest adds to the matrix and the bias."""
+        gone = np.flatnonzero(np.isin(self._all_labels, units))
+        rows = self._whole_inverse[gone]
+        lost = torch.cholesky_solve(self._matrix[:, gone].double().T, torch.linalg.cholesky(rows[:, gone]))
+        change = -lost.T @ rows
+        return change.float(), (-change @ self._mean).float()
 
     def columns(self, units: Array) -> Tensor:
         """One row for each unit of a cell; these all have equally many columns."""

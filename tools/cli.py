@@ -62,6 +62,10 @@ target_option = click.option(
 threads_option = click.option(
     "--threads", default=1, show_default=True, help="The target's thread count."
 )
+align_option = click.option(
+    "--align", type=int, help="Keep widths at multiples of this.  [default: the target's tile]"
+)
+keep_option = click.option("--keep", multiple=True, metavar="GLOB", help="Leave these layers' outputs whole.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -128,10 +132,8 @@ def _saved(result: Result, output: Path, force: bool) -> Answer:
 @shape_option
 @target_option
 @threads_option
-@click.option(
-    "--align", type=int, help="Keep widths at multiples of this.  [default: the target's tile]"
-)
-@click.option("--keep", multiple=True, metavar="GLOB", help="Leave these layers' outputs whole.")
+@align_option
+@keep_option
 @click.option(
     "--keep-class", is_flag=True, help="Make only edits that a torch model's own class can take."
 )
@@ -158,6 +160,25 @@ def compile_command(
     example = loaded.example_for(batches, options["input_shapes"])
     result = compile(loaded.model, example, data=batches, progress=True, **options)
     return _saved(result, output, force)
+
+
+@command("compact")
+@model_argument
+@output_option
+@shape_option
+@target_option
+@threads_option
+@align_option
+@keep_option
+@force_option
+def compact_command(model: str, output: Path, force: bool, **options: Any) -> Answer:
+    """Turn MODEL's masks into shapes, keeping its outputs."""
+    from ..api import compact
+
+    loaded = load_named(model)
+    _check_output(output, force, loaded.model)
+    example = loaded.example_for(None, options["input_shapes"])
+    return _saved(compact(loaded.model, example, **options), output, force)
 
 
 @command("inspect")

@@ -7,9 +7,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from ..compiler.report import Change, Report
+from ..compiler.report import Change, Masks, Report
 
-NAME_COLUMNS = 36
 
 
 def printable(text: str) -> str:
@@ -29,6 +28,17 @@ def table(rows: Iterable[Sequence[Any]], headers: Sequence[str], left: int = 1) 
     cells = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows]
     align = ["left"] * left + ["right"] * (len(headers) - left)
     return tabulate(cells, headers, disable_numparse=True, colalign=align if cells else None)
+
+
+def _mask_lines(masks: Masks) -> list[str]:
+    lines = [f"Zeros: {masks.zeros_before:.1%} of the weights; {masks.zeros_became_shape:.1%} of them became shape"]
+    if masks.zeros_after >= 0.01:
+        time = "over 99%" if masks.time_break_even is None else f"{masks.time_break_even:.0%}"
+        lines.append(
+            f"The remaining weights are {masks.zeros_after:.1%} zeros, which a dense runtime still stores and multiplies.\n"
+            f"To break even, compressed rows need {masks.bytes_break_even:.0%} zeros on bytes, and {time} on time."
+        )
+    return lines
 
 
 def summary(report: Report) -> str:
@@ -64,6 +74,8 @@ def summary(report: Report) -> str:
         lines.append(
             f"Agreement on {quality.samples} held-back samples: {agreement}cosine {quality.cosine:.4f}"
         )
+    if report.masks:
+        lines += _mask_lines(report.masks)
     if report.unknown_ops:
         lines.append(f"Ops without a rule, whose channels stay: {', '.join(report.unknown_ops)}")
     return "\n\n".join(

@@ -26,7 +26,7 @@ from .ops import OPS
 # Sees each tensor as it is computed, and returns the one to go on with.
 Tap = Callable[[Value, Tensor], Tensor]
 # These may have no batching rule, so they run item by item.
-_UNBATCHED = {"opaque", "recurrent", "packed_heads"}
+_UNBATCHED = {"opaque", "recurrent"}
 _BATCH_FIRST = {"batch_norm", "conv", "linear"}
 _SPANNING = {"normalize", "reduce"}
 
@@ -121,20 +121,20 @@ class Executor:
         pairs = list(zip(node.operands, operands, strict=True))
         try:
             if not node.output.varies:
-                return self._call_once(node, *(t[0] if v.varies else t for v, t in pairs))
+                return self.call_once(node, *(t[0] if v.varies else t for v, t in pairs))
             count = next(len(tensor) for value, tensor in pairs if value.varies)
             if node.op in _BATCH_FIRST and node.inputs[0].rank > 1 and not any(v.varies for v in node.operands[1:]):
                 # Folding items into the batch keeps the memory layout, which vmap does not.
-                (merged,) = self._call_once(node, operands[0].flatten(0, 1), *operands[1:])
+                (merged,) = self.call_once(node, operands[0].flatten(0, 1), *operands[1:])
                 return [merged.unflatten(0, (count, -1))]
             if count > 1 and not node.run_numpy and node.op not in _UNBATCHED:
                 dims = tuple(0 if value.varies else None for value in node.operands)
-                results: Sequence[Tensor] = torch.vmap(partial(self._call_once, node), dims)(
+                results: Sequence[Tensor] = torch.vmap(partial(self.call_once, node), dims)(
                     *operands
                 )
                 return results
             items = [
-                self._call_once(node, *(t[item] if v.varies else t for v, t in pairs))
+                self.call_once(node, *(t[item] if v.varies else t for v, t in pairs))
                 for item in range(count)
             ]
             return [torch.stack(t) if count > 1 else t[0][None] for t in zip(*items, strict=True)]
@@ -143,7 +143,8 @@ class Executor:
         except Exception as error:
             raise InputError(f"{node} cannot run on these inputs: {first_line(error)}") from error
 
-    def _call_once(self, node: Node, *operands: Tensor) -> tuple[Tensor, ...]:
+    def call_once(self, node: Node, *operands: Tensor) -> tuple[Tensor, ...]:
+        """For one item, without the item axis."""
         rule, count = self.analysis.rules[node], len(node.inputs)
         inputs, controls = list(operands[:count]), operands[count:]
         for axis in rule.contracted:

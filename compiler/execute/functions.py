@@ -15,13 +15,10 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
 
 
-def _round_through(x: Tensor, low: int, high: int) -> Tensor:
-    """Rounds and saturates, while gradients pass as if it did neither."""
-    return (
-        x + (x.round().clamp(low, high) - x).detach()
-        if x.requires_grad
-        else x.round().clamp(low, high)
-    )
+def _quantize(x: Tensor, scale: Tensor, zero: Tensor, *, low: int, high: int) -> Tensor:
+    """The result stays a float, and gradients pass as if nothing were rounded."""
+    exact = x / scale
+    return (exact.detach().round() + zero).clamp(low, high) + (exact - exact.detach())
 
 
 def _cast(x: Tensor, to: str) -> Tensor:
@@ -66,7 +63,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Or": torch.logical_or,
     "Pow": lambda x, exponent: torch.pow(x, exponent).to(x.dtype),
     "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
-    "Quantize": _round_through,
+    "Quantize": _quantize,
     "QuickGelu": lambda x, alpha=1.702: x * torch.sigmoid(alpha * x),
     "Selu": lambda x, alpha=1.67326324, gamma=1.05070099: gamma * F.elu(x, alpha),
     "Softplus": F.softplus,

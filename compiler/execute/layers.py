@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Node
-from .ops import pad, window_pads
+from .ops import OPS, pad, window_pads
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,12 @@ class Layer:
         """The inverse of `matrix`."""
         stored = matrix if self.is_conv or self.node.attrs["transposed"] else matrix.T
         return stored.reshape(self.node.inputs[1].shape)
+
+    def apply(self, x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
+        """The layer's output, had it this matrix and bias."""
+        weight = self.weight(matrix)
+        y: Tensor = OPS[self.node.op](x.flatten(0, 1), weight, bias, **self.node.attrs)
+        return y.unflatten(0, x.shape[:2])
 
     def _channels_last(self, y: Tensor) -> Tensor:
         return y.movedim(2, -1) if self.is_conv else y

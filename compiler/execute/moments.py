@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Axis, Node
+from ..groups import Group
 from .ops import product
 
 # Rows wait until there are this many, as each product also costs a pass over the sums.
@@ -54,6 +55,14 @@ class Moments:
 
 
 @dataclass
+class TrialCut:
+    """What removing part of one group adds to each reading layer's matrix and bias."""
+
+    changes: dict[Node, tuple[Tensor, Tensor]]
+    loss: float  # as the ranking expects it
+
+
+@dataclass
 class Statistics:
     """What calibration learns about the unpruned model."""
 
@@ -64,6 +73,7 @@ class Statistics:
     saliency: dict[Axis, Tensor] = field(default_factory=dict)
     # For each layer and calibrated chunk, each item's rows that reach the output: not those of padding tokens.
     live: dict[Node, list[Tensor]] = field(default_factory=dict)
+    trials: dict[Group, TrialCut] = field(default_factory=dict)
 
     def live_rows(self, layer: Node, chunk: int, items: int, rows: int) -> Tensor:
         """For a chunk that was not calibrated, the rows that were live in any item that was."""

@@ -171,16 +171,7 @@ def _recurrent(site: Site) -> None:
         reads_input=[w.axis(2)],
         reads_hidden=[r.axis(2)],
     )
-    site.follow("hidden_size", [hidden], lambda cut: [cut.shape(r)[2]])
-
-
-def _attention(site: Site) -> None:
-    query = site.tensor(0)
-    plain = query.rank == 4 and len(site.outputs) == 1 and not site.attrs.get("softcap")
-    if not plain or len(site.tensors()) > 3 + site.has(3):
-        raise Unsupported
-    scale = site.attrs.get("scale", query.shape[-1] ** -0.5)
-    site.emit("attention", site.tensors(), scale=scale, causal=bool(site.attrs.get("is_causal")))
+    site.follow_axes("hidden_size", [r.axis(2)])
 
 
 LAYERS: dict[str, Lowering] = {
@@ -196,7 +187,6 @@ LAYERS: dict[str, Lowering] = {
     **dict.fromkeys(
         ["RMSNormalization", "SimplifiedLayerNormalization"], partial(_layer_norm, center=False)
     ),
-    "Attention": _attention,
     "BatchNormalization": _batch_norm,
     "Clip": _clip,
     "Dropout": _dropout,

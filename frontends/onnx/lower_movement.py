@@ -68,14 +68,12 @@ def _fill(site: Site) -> None:
 
 def _split(site: Site) -> None:
     dim = site.attrs.get("axis", 0) % site.output.rank
-    old = [output.shape[dim] for output in site.outputs]
     if site.has(1):
         site.emit_sized("split", [1], _sizes, dim=dim)
     else:
         sizes = site.attrs.get("split", ())
-        site.emit("split", site.tensors(), dim=dim, sizes=sizes, parts=len(old))
-    resize = follow_sizes(old, [output.axis(dim) for output in site.outputs])
-    site.follow("split" if site.opset < 13 else 1, old, resize)
+        site.emit("split", site.tensors(), dim=dim, sizes=sizes, parts=len(site.outputs))
+    site.follow_axes("split" if site.opset < 13 else 1, [y.axis(dim) for y in site.outputs])
 
 
 def _slice(site: Site) -> None:

@@ -149,7 +149,7 @@ class Patch:
     def _replace_weights(self, weights: Weights) -> dict[str, str]:
         """Give each changed read its tensor, equal ones the same. Returns whose name each may take."""
         names: dict[object, str] = {}
-        origins = {}
+        origins, spent = {}, []
         for value, index, slot in self.reader.uses:
             if value not in weights or self._nodes[index].op_type == "Shape":
                 continue
@@ -163,6 +163,12 @@ class Patch:
                 names[key] = self._constant(source, array)
                 origins[names[key]] = source
             self._nodes[index].input[slot] = names[key]
+            if self._nodes[index].op_type == "Mul" and (array == 1).all():
+                spent.append((self._nodes[index], 1 - slot))
+        for node, other in spent:  # a mask with nothing left to mask
+            kept = self.reader.values.get(node.input[other])
+            if kept and kept.shape == self.reader.values[node.output[0]].shape:
+                node.op_type, node.input[:] = "Identity", [kept.name]
         return origins
 
     def _assemble(self, origins: dict[str, str]) -> None:

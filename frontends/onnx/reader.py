@@ -13,9 +13,9 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from ...compiler.builder import Builder, Unsupported
-from ...compiler.cut import Cut, SizeArgument
+from ...compiler.cut import Cut, SizeArgument, follow_sizes
 from ...compiler.errors import InputError
-from ...compiler.graph import Array, Attrs, Constant, Feeds, Graph, Node, Value
+from ...compiler.graph import Array, Attrs, Axis, Constant, Feeds, Graph, Node, Value
 from .runtime import NodeRunner
 
 # The shapes of what these return depend on the data, so nothing after them is analysed.
@@ -242,6 +242,11 @@ class Site:
     ) -> None:
         """Have the integers in an operand or attribute rewritten after a cut."""
         self.build.sizes.append(SizeArgument(self.index, slot, list(old), resize))
+
+    def follow_axes(self, slot: int | str, axes: Sequence[Axis]) -> None:
+        """For integers that are the sizes of these axes."""
+        sizes = [axis.size for axis in axes]
+        self.follow(slot, sizes, follow_sizes(sizes, axes))
 
     def place(self, slot: int, attribute: str) -> int | str:
         return attribute if attribute in self.attrs else slot

@@ -21,12 +21,14 @@ from ...compiler.plan import Origin
 from .inputs import candidate_examples, declared_inputs, other_sizes
 from .lower_layers import LAYERS
 from .lower_movement import MOVEMENT
+from .lower_fused import FUSED
+from .lower_quantized import QUANTIZED
 from .patch import Patch
 from .reader import Reader, captured_names
 from .runtime import Probe, run_model
 from .storage import is_large
 
-LOWERINGS = LAYERS | MOVEMENT
+LOWERINGS = LAYERS | MOVEMENT | QUANTIZED | FUSED
 # Integer tensors up to this size may be shapes, and are remembered for patching.
 LARGEST_SIZE_TENSOR = 64
 

@@ -7,7 +7,9 @@ from ...compiler.protocols import Target
 from .ort import OrtCpu
 
 
-def find_target(name: str, threads: int) -> Target:
+def find_target(name: str | Target, threads: int) -> Target:
+    if not isinstance(name, str):
+        return name
     if threads < 1:
         raise InputError(f"the thread count must be at least 1, not {threads}")
     if name != OrtCpu.name:

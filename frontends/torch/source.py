@@ -37,7 +37,7 @@ def structure_hash(module: nn.Module) -> str:
     tensors = [
         (name, list(t.shape)) for name, t in module.state_dict().items() if isinstance(t, Tensor)
     ]
-    return hashlib.sha256(repr((type(module).__name__, tensors)).encode()).hexdigest()
+    return hashlib.sha256(repr((type(module).__name__, sorted(tensors))).encode()).hexdigest()
 
 
 def weights_hash(module: nn.Module) -> str:

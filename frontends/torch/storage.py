@@ -16,6 +16,7 @@ from ...compiler.errors import InputError, first_line
 from ...compiler.plan import Plan, Record, read_record
 from .calls import Call
 from .copies import copy_with, named_tensors
+from .masks import bake_masks
 from .restore import set_attributes
 from .source import EmittedModule, TorchSource, structure_hash
 
@@ -69,6 +70,8 @@ def write_module(emitted: EmittedModule, model: nn.Module, folder: Path) -> None
 def read_module(folder: Path, fresh: nn.Module) -> nn.Module:
     record = read_record(_ModuleFile, folder / MODULE, "saved module")
     plan = Plan.load(folder / PLAN, structure_only=True)
+    if plan.bakes:
+        fresh = bake_masks(fresh)
     if plan.origin is None or plan.origin.structure != structure_hash(fresh):
         raise InputError(
             f"{folder} was saved from another architecture than this {type(fresh).__name__}"

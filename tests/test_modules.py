@@ -1,0 +1,136 @@
+"""What a torch user gets back."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hard_cases import CASES
+from support import Formula, assert_same, halve, mlp, randomised, run
+from torch import fx, nn
+
+import secateur
+from secateur import InputError
+
+
+class Attention(nn.Module):
+    """Head count and head size are equal, so only running it tells which one shrank."""
+
+    def __init__(self):
+        super().__init__()
+        self.size, self.num_heads, self.stride = 4, 4, 4
+        self.qkv, self.out = nn.Linear(10, 48), nn.Linear(16, 10)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (3, self.num_heads, self.size)).permute(2, 0, 3, 1, 4)
+        return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+class Literal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(6, 16), nn.Linear(16, 6)
+
+    def forward(self, x):
+        return self.b(self.a(x).relu().view(-1, 16))
+
+
+def stubborn():
+    return nn.Sequential(Literal(), mlp(6, 12, 3)).eval()
+
+
+def test_only_the_attributes_that_shrank_change():
+    small = halve(Attention(), torch.randn(2, 5, 10)).model
+    assert (small.num_heads, small.size, small.stride) == (2, 4, 4)
+    assert (small.qkv.out_features, small.out.in_features) == (24, 8)
+
+
+def test_split_sizes_and_ties_follow():
+    assert halve(*CASES["uneven_split"].build()).model.sizes == [16, 32]
+    tied = halve(*CASES["tied_embedding"].build()).model
+    assert tied.head.weight is tied.table.weight
+
+
+def test_the_result_shares_no_memory_with_the_source():
+    model = mlp(6, 8, 3)
+    small = halve(model, torch.randn(1, 6)).model
+    assert not {p.data_ptr() for p in small.parameters()} & {p.data_ptr() for p in model.parameters()}
+
+
+def test_a_model_in_training_mode_is_captured_for_inference_and_comes_back_training():
+    model = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 3))
+    small = halve(model, torch.randn(4, 6)).model
+    assert small.training and small[1].num_features == 4
+    assert model[1].num_batches_tracked == small[1].num_batches_tracked == 0
+
+
+def test_a_literal_size_gives_a_graph_module_that_takes_any_batch():
+    model, x = stubborn(), torch.randn(5, 6)
+    result = halve(model, x[:1])
+    assert isinstance(result.model, fx.GraphModule) and result.report.form == "fx"
+    assert "Literal '0'" in result.report.notes[0]
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter *= torch.isin(parameter, result.model.get_parameter(name))
+    assert_same(run(result.model, x), run(model, x))
+
+
+def test_keep_class_leaves_out_what_the_class_cannot_take():
+    small = halve(stubborn(), torch.randn(1, 6), keep_class=True).model
+    assert isinstance(small[0], Literal)
+    assert (small[0].a.out_features, small[1][0].out_features) == (16, 6)
+
+
+def test_a_symbolic_trace_is_valid_input():
+    model, args = CASES["dense_concat"].build()
+    assert_same(run(halve(fx.symbolic_trace(model), args).model, *args), run(halve(model, args).model, *args))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_other_precisions(dtype):
+    model = nn.Sequential(nn.Linear(6, 16), nn.LayerNorm(16), nn.Linear(16, 3))
+    result = halve(randomised(model).to(dtype), data=torch.randn(64, 6).to(dtype))
+    assert result.report.quality.refitted
+    assert (result.model[2].weight.dtype, result.model[2].weight.shape) == (dtype, (3, 8))
+
+
+@pytest.mark.parametrize("name", ["tied_embedding", "grouped_query_rotary", "weight_norm_conv1d", "recurrent", "fx"])
+def test_save_and_load(name, tmp_path):
+    build = CASES[name].build if name in CASES else lambda: (stubborn(), (torch.ones(2, 6),))
+    model, args = build()
+    result = halve(model, args)
+    with torch.no_grad():
+        next(result.model.parameters()).mul_(1.5)  # as fine-tuning would
+    result.save(tmp_path / "small")
+    assert {file.suffix for file in (tmp_path / "small").iterdir()} == {".json", ".safetensors"}
+    fresh, _ = build()
+    loaded = secateur.load(tmp_path / "small", fresh)
+    assert_same(run(loaded, *args), run(result.model, *args), 0)
+    assert len(list(loaded.parameters())) == len(list(result.model.parameters()))
+    with pytest.raises(InputError, match="another architecture"):
+        secateur.load(tmp_path / "small", mlp(6, 9, 3))
+    with pytest.raises(InputError, match="exists"):
+        result.save(tmp_path / "small")
+
+
+def test_saving_as_onnx_writes_the_weights_as_they_are_now(tmp_path):
+    x = torch.randn(2, 6)
+    result = halve(mlp(6, 8, 3), x, measure=True)
+    result.save(tmp_path / "first.onnx")
+    assert_same(run(tmp_path / "first.onnx", x), run(result.model, x))
+    result.model[0].weight.data *= 2
+    result.save(tmp_path / "second.onnx")
+    assert_same(run(tmp_path / "second.onnx", x), run(result.model, x))
+
+
+def test_a_model_that_cannot_be_captured_gets_its_source_line():
+    def forward(m, x):
+        if x.sum() > 0:
+            return m.a(x)
+        return x
+
+    with pytest.raises(InputError, match=r"test_modules.py:\d+ \(`if x.sum\(\) > 0:`\)"):
+        halve(Formula(forward, a=nn.Linear(6, 6)), torch.randn(1, 6))
+
+
+def test_a_state_dict_is_not_a_model():
+    with pytest.raises(InputError, match="state dict"):
+        halve(mlp(6, 8, 3).state_dict(), torch.randn(1, 6))

@@ -1,0 +1,153 @@
+"""The search and its correction, on a target whose times follow from formulas."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from hard_cases import CASES
+from support import export, mlp, weight_count
+from torch import nn
+
+import secateur
+from secateur.compiler.cost import CostModel
+from secateur.compiler.kernels import find_regions
+from secateur.compiler.lut import Lut
+from secateur.compiler.progress import Progress
+from secateur.compiler.report import Latency, Timing
+from secateur.compiler.search import Ranking, search_widths
+from secateur.frontends.targets.ort import OrtCpu
+
+WIDTHS = (32, 256, 256, 128, 10)
+
+
+class Formulaic:
+    """A kernel takes a microsecond for each weight; a model takes `overhead` more than its kernels."""
+
+    name, threads, tile = "formulaic", 1, 8
+
+    def __init__(self, overhead=0.0, drift=()):
+        self.overhead, self.drift, self.timed, self.compared = overhead, list(drift), 0, 0
+
+    def fingerprint(self):
+        return {"target": self.name}
+
+    def time_kernels(self, kernels):
+        self.timed += len(kernels)
+        return [math.prod(k[0].operands[1].shape) / 1e3 if k[0].op == "linear" else 0.0 for k in kernels]
+
+    def milliseconds(self, model):
+        return weight_count(model) / 1e3 + self.overhead
+
+    def compare(self, before, after, feeds, seconds):
+        self.compared += 1
+        first, second = self.milliseconds(before.model), self.milliseconds(after.model)
+        second *= self.drift.pop(0) if self.drift else 1
+        return Latency(self.name, 1, Timing(first, first), Timing(second, second), first / second, 1)
+
+
+@pytest.fixture
+def model():
+    return mlp(*WIDTHS)
+
+
+def compile_on(target, model, **goal):
+    return secateur.compile(model, data=torch.randn(64, WIDTHS[0]), target=target, **goal)
+
+
+@pytest.mark.parametrize("overhead", [0, 60])
+@pytest.mark.parametrize("speedup", [1.2, 2])
+def test_the_measured_speedup_meets_the_goal_even_if_the_lut_is_wrong(model, speedup, overhead):
+    target = Formulaic(overhead)
+    result = compile_on(target, model, speedup=speedup)
+    actual = target.milliseconds(model) / target.milliseconds(result.model)
+    assert speedup <= actual <= 1.1 * speedup
+    assert result.report.speedup == pytest.approx(actual)
+    assert all(width.after % 8 == 0 for width in result.report.widths[:-1])
+
+
+def test_latency_goal(model):
+    target = Formulaic(20)
+    assert 60 / 1.1 <= target.milliseconds(compile_on(target, model, latency_ms=60).model) <= 60
+
+
+def test_a_model_that_is_fast_enough_stays_whole(model):
+    result = compile_on(Formulaic(), model, latency_ms=1000)
+    assert weight_count(result.model) == weight_count(model)
+    assert "already" in result.report.notes[0]
+
+
+def test_a_miss_in_the_final_timing_is_searched_again(model):
+    target = Formulaic(drift=[1, 1.2])
+    assert compile_on(target, model, speedup=1.5).report.speedup >= 1.5
+    assert target.compared >= 4
+
+
+def test_an_unreachable_goal_states_the_best(model):
+    target = Formulaic(100)
+    best = target.milliseconds(model) / target.milliseconds(mlp(32, 8, 8, 8, 10))
+    with pytest.raises(secateur.GoalError, match=f"the best is {best:.2f}x"):
+        compile_on(target, model, speedup=3)
+
+
+def test_time_is_taken_from_the_layer_that_matters_least():
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.faint, self.loud = mlp(32, 128, 10), mlp(32, 128, 10)
+
+        def forward(self, x):
+            return 0.001 * self.faint(x) + self.loud(x)
+
+    small = compile_on(Formulaic(), Two().eval(), speedup=1.4).model
+    assert small.loud[0].out_features == 128
+    assert small.faint[0].out_features < 64
+
+
+def test_the_lut_is_cached_and_a_damaged_cache_is_measured_again(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("SECATEUR_CACHE", str(tmp_path))
+    cold, warm, damaged = Formulaic(), Formulaic(), Formulaic()
+    compile_on(cold, model, speedup=1.5)
+    compile_on(warm, model, speedup=2)
+    next(tmp_path.glob("*.lut")).write_text('{"format": "secat')
+    compile_on(damaged, model, speedup=2)
+    assert (warm.timed, damaged.timed) == (0, cold.timed)
+    assert cold.timed > 0
+
+
+def test_the_search_is_close_to_an_exhaustive_one():
+    analysis = secateur.analyze(mlp(32, 64, 48, 64, 10), torch.randn(1, 32))
+    legal = {group: group.legal_steps(8) for group in analysis.prunable}
+    cost = CostModel(analysis, legal, Lut(Formulaic()), Progress())
+    rankings = {
+        group: Ranking(None, scale * np.arange(group.steps + 1.0) ** 2)
+        for group, scale in zip(legal, (1, 3, 0.5), strict=True)
+    }
+
+    def time(a, b, c):
+        return (32 * a + a * b + b * c + c * 10) / 1e3
+
+    def loss(*widths):
+        return sum(rankings[g].loss[g.steps - kept] for g, kept in zip(legal, widths, strict=True))
+
+    for budget in (3.0, 5.0, 7.0):
+        found = list(search_widths(cost, legal, rankings, budget).values())
+        best = min(loss(*w) for w in itertools.product(*legal.values()) if time(*w) <= budget)
+        assert time(*found) <= budget
+        assert loss(*found) <= 1.15 * best
+        assert cost.latency({g: w / g.steps for g, w in zip(legal, found, strict=True)}) == pytest.approx(time(*found))
+
+
+@pytest.mark.parametrize("front_end", ["torch", "legacy"])
+@pytest.mark.parametrize("name", CASES)
+def test_onnx_runtime_can_time_every_kernel(name, front_end):
+    model, args = CASES[name].build()
+    graph = secateur.analyze(model if front_end == "torch" else export(model, args), args).graph
+    kernels = [region.kernel(lambda value: value.shape) for region in find_regions(graph)]
+    times = OrtCpu().time_kernels(kernels)
+    assert len(times) == len(kernels) and min(times) > 0
+
+
+def test_the_tile_is_a_vector_width():
+    assert OrtCpu().tile in (4, 8, 16)
