@@ -162,7 +162,9 @@ def _check_alignment(align: int | None) -> None:
         raise InputError(f"the alignment must be at least 1, not {align}")
 
 
-def _legal_steps(analysis: Analysis, align: int, keep: str | Sequence[str]) -> dict[Group, list[int]]:
+def _legal_steps(
+    analysis: Analysis, align: int, keep: str | Sequence[str]
+) -> dict[Group, list[int]]:
     patterns = [keep] if isinstance(keep, str) else keep
     kept = {group for pattern in patterns for group in analysis.matching(pattern)}
     legal = {group: group.legal_steps(align) for group in analysis.prunable if group not in kept}

@@ -89,7 +89,7 @@ class Samples:
 
 def collect_samples(batches: Iterable[Any], example: Feeds, seed: int) -> Samples:
     """Read up to the sample and memory caps, and hold some items back at random."""
-    random = np.random.default_rng(seed)
+    random, splitter = np.random.default_rng(seed).spawn(2)
     batched = {name: array for name, array in example.items() if array.ndim}
     size = len(next(iter(batched.values())))
     by_shape: dict[object, list[Feeds]] = defaultdict(list)
@@ -116,7 +116,7 @@ def collect_samples(batches: Iterable[Any], example: Feeds, seed: int) -> Sample
         raise InputError(
             f"the data holds {count} samples; more than {size} are needed, as some are held back"
         )
-    shuffled = [items[index] for index in random.permutation(len(items))]
+    shuffled = [items[index] for index in splitter.permutation(len(items))]
     split = max(1, round(len(items) * HELD_BACK_SHARE))
     return Samples(shuffled[split:], shuffled[:split], size)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,35 +33,79 @@ def search_widths(
 ) -> dict[Group, int]:
     """The steps that each group keeps. Short of the budget, the fastest widths found.
 
-    Each move narrows the group that loses least for the time that it saves, given the others'
-    widths. A layer's time is a product of two widths, which rules out a linear programme.
+    A layer's time is a product of two widths, which rules out a linear programme. Greedy
+    narrowing comes close; then each group tries to buy a width back at the others' expense.
     """
-    steps = {group: group.steps for group in legal}
-    shares: dict[Group, float | Array] = dict.fromkeys(legal, 1.0)
+    best = _Widths(cost, legal, rankings, budget)
+    best.narrow()
+    for group in legal if best.excess <= 0 else ():
+        for wider in [kept for kept in legal[group] if kept > best.steps[group]][:2]:
+            trial = best.copy()
+            trial.set(group, wider)
+            trial.narrow(spared=group)
+            if trial.excess <= 0 and trial.loss() < best.loss():
+                best = trial
+    return best.steps
 
-    def moves(group: Group) -> tuple[Array, Array, Array]:
-        widths = np.array([kept for kept in legal[group] if kept <= steps[group]])
-        times = cost.latency({**shares, group: widths / group.steps}, cost.touching[group])
-        saved = np.broadcast_to(times, widths.shape)[-1] - np.broadcast_to(times, widths.shape)
-        loss = rankings[group].loss[group.steps - widths]
-        useful = saved > 0
-        return widths[useful], saved[useful], (loss - loss[-1])[useful]
 
-    options = {group: moves(group) for group in legal}
-    excess = float(cost.latency(shares)) - budget
-    while excess > 0:
-        # Time saved beyond the budget is worth nothing, which makes the last move a small one.
-        rates = {
-            group: loss / np.minimum(saved, excess)
-            for group, (widths, saved, loss) in options.items()
-            if len(widths)
-        }
-        if not rates:
-            break
-        group = min(rates, key=lambda candidate: rates[candidate].min())
-        widths, saved, _ = options[group]
-        best = len(widths) - 1 - int(rates[group][::-1].argmin())
-        steps[group], excess = int(widths[best]), excess - float(saved[best])
-        shares[group] = steps[group] / group.steps
-        options.update((other, moves(other)) for other in cost.neighbours(group))
-    return steps
+class _Moves(NamedTuple):
+    """For each legal width of a group, the time that it would save and the loss that it would add."""
+
+    saved: Array
+    lost: Array
+    useful: Array  # the narrower widths that do save time, widest first
+
+
+class _Widths:
+    def __init__(
+        self,
+        cost: CostModel,
+        legal: Mapping[Group, list[int]],
+        rankings: Mapping[Group, Ranking],
+        budget: float,
+    ) -> None:
+        self._cost, self._legal, self._rankings = cost, legal, rankings
+        self.steps = {group: group.steps for group in legal}
+        self._shares: dict[Group, float | Array] = dict.fromkeys(legal, 1.0)
+        self.excess = float(cost.latency(self._shares)) - budget
+        self._moves = {group: self._find_moves(group) for group in legal}
+
+    def copy(self) -> _Widths:
+        other = copy(self)
+        other.steps, other._shares = dict(self.steps), dict(self._shares)
+        other._moves = dict(self._moves)
+        return other
+
+    def loss(self) -> float:
+        return float(sum(self._rankings[g].loss[g.steps - kept] for g, kept in self.steps.items()))
+
+    def _find_moves(self, group: Group) -> _Moves:
+        widths, now = np.array(self._legal[group]), self._legal[group].index(self.steps[group])
+        candidates = {**self._shares, group: widths / group.steps}
+        times = np.broadcast_to(
+            self._cost.latency(candidates, self._cost.touching[group]), widths.shape
+        )
+        loss = self._rankings[group].loss[group.steps - widths]
+        saved = times[now] - times
+        return _Moves(saved, loss - loss[now], np.flatnonzero(saved[:now] > 0)[::-1])
+
+    def set(self, group: Group, kept: int) -> None:
+        self.excess -= self._moves[group].saved[self._legal[group].index(kept)]
+        self.steps[group], self._shares[group] = kept, kept / group.steps
+        self._moves.update(
+            (other, self._find_moves(other)) for other in self._cost.neighbours(group)
+        )
+
+    def narrow(self, spared: Group | None = None) -> None:
+        """Take the moves that lose least for the time that they save, until the budget is met."""
+        while self.excess > 0:
+            # Time saved beyond the budget is worth nothing, which makes the last move a small one.
+            rates = {
+                group: lost[useful] / np.minimum(saved[useful], self.excess)
+                for group, (saved, lost, useful) in self._moves.items()
+                if len(useful) and group is not spared
+            }
+            if not rates:
+                return
+            group = min(rates, key=lambda candidate: rates[candidate].min())
+            self.set(group, self._legal[group][self._moves[group].useful[rates[group].argmin()]])

@@ -13,8 +13,8 @@ def tolerance(dtype: str) -> float:
     return TOLERANCES.get(dtype, 1e-4)
 
 
-def relative_error(expected: Array, actual: Array) -> float:
-    """The largest difference, over the largest magnitude. Masks' infinities must match in place."""
+def relative_error(expected: Array, actual: Array, scale: float = 1e-30) -> float:
+    """The largest difference, over the largest magnitude or `scale`. Infinities must match."""
     if expected.shape != actual.shape:
         return np.inf
     expected, actual = (
@@ -28,4 +28,4 @@ def relative_error(expected: Array, actual: Array) -> float:
     difference = float(np.abs(expected - actual).max(initial=0))
     if np.isnan(difference):
         return np.inf
-    return difference and difference / max(float(np.abs(expected).max()), 1e-30)
+    return difference and difference / max(float(np.abs(expected).max()), scale)

@@ -31,7 +31,13 @@ class Opened:
 
 
 def open_model(
-    model: Any, example: Any, shapes: InputShapes | None, data: Any = None, seed: int = 0, *, bake: bool = False
+    model: Any,
+    example: Any,
+    shapes: InputShapes | None,
+    data: Any = None,
+    seed: int = 0,
+    *,
+    bake: bool = False,
 ) -> Opened:
     first, batches = (None, None) if data is None else peek(data)
     files: list[Path] = []

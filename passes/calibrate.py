@@ -57,7 +57,9 @@ class _Calibration:
             for node, axis in read
             if not Layer.fits(node)
         }
-        sources = [layer.node.output for layer in self._layers] + [a.value for a in self._other_reads]
+        sources = [layer.node.output for layer in self._layers] + [
+            a.value for a in self._other_reads
+        ]
         seen = [node.inputs[0] for node in self._ranked]
         self._gradients = Gradients(analysis, sources, seen, self._generator)
 

@@ -59,7 +59,10 @@ def remove_dead_units(job: Job) -> None:
                 varies = _rows(read.matters, axis).any(1)
             needed[labels[varies.numpy()]] = True
             constants[node, axis] = levels
-    folds = [_plan_fold(influence.executor, *place, levels, needed) for place, levels in constants.items()]
+    folds = [
+        _plan_fold(influence.executor, *place, levels, needed)
+        for place, levels in constants.items()
+    ]
 
     removed = []
     for group, legal in job.legal.items():
@@ -70,7 +73,9 @@ def remove_dead_units(job: Job) -> None:
     written = [v for fold in folds if fold for v in _fold(influence.executor, fold, job.cut)]
     job.refitted = {v: job.cut.take(v, influence.executor.static(v).numpy()) for v in written}
     if spared := int((~needed & ~job.cut.removed).sum()):
-        job.notes.append(f"{spared} dead channels or heads stay, to keep widths aligned and groups equal.")
+        job.notes.append(
+            f"{spared} dead channels or heads stay, to keep widths aligned and groups equal."
+        )
 
 
 def _rows(tensor: Tensor, axis: Axis) -> Tensor:
@@ -86,7 +91,9 @@ def _positions(read: Read, axis: Axis) -> tuple[Tensor, Tensor]:
     return varies, torch.where(matters & ~varies, levels, 0)
 
 
-def _plan_fold(executor: Executor, node: Node, axis: Axis, levels: Tensor, needed: Array) -> _Fold | None:
+def _plan_fold(
+    executor: Executor, node: Node, axis: Axis, levels: Tensor, needed: Array
+) -> _Fold | None:
     """Also marks as needed the constants that cannot be folded, and the one that carries the rest."""
     labels, nonzero = executor.analysis.labels.of(axis), (levels != 0).numpy()
     if needed[labels[nonzero]].all():

@@ -22,7 +22,11 @@ MOST_ROWS = 1024
 
 def account_for_masks(job: Job) -> None:
     executor, cut = Executor(job.analysis, ()), job.cut
-    layers = {n.inputs[1]: Layer(n) for n in job.analysis.graph.nodes if n.op in ("conv", "linear") and n.inputs[1].static}
+    layers = {
+        n.inputs[1]: Layer(n)
+        for n in job.analysis.graph.nodes
+        if n.op in ("conv", "linear") and n.inputs[1].static
+    }
     if not layers:
         return
     zeros = {weight: (executor.static(weight) == 0).numpy() for weight in layers}
@@ -30,7 +34,10 @@ def account_for_masks(job: Job) -> None:
     before, after = (sum(int(marks.sum()) for marks in side.values()) for side in (zeros, left))
     remaining = after / sum(marks.size for marks in left.values())
     sparsest = max(left, key=lambda weight: left[weight].sum())
-    layer, element = layers[sparsest], 2 if sparsest.dtype.endswith("16") else np.dtype(sparsest.dtype).itemsize
+    layer, element = (
+        layers[sparsest],
+        2 if sparsest.dtype.endswith("16") else np.dtype(sparsest.dtype).itemsize,
+    )
     shape = layer.matrix(torch.from_numpy(left[sparsest])).shape
     rows = min(layer.node.output.size // layer.outputs, MOST_ROWS)
     job.masks = Masks(
@@ -45,7 +52,10 @@ def account_for_masks(job: Job) -> None:
 def _time_break_even(shape: torch.Size, rows: int) -> float | None:
     """The least sparsity at which torch's compressed-row product beats its dense one."""
     generator = torch.Generator().manual_seed(0)
-    weight, x = torch.rand(shape, generator=generator), torch.rand(rows, shape[1], generator=generator)
+    weight, x = (
+        torch.rand(shape, generator=generator),
+        torch.rand(rows, shape[1], generator=generator),
+    )
     dense = min(timeit.repeat(lambda: product(x, weight), number=1, repeat=9))
     columns = x.T.contiguous()
 

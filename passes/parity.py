@@ -41,15 +41,35 @@ def check_unchanged(job: Job) -> None:
         for name, array in example.items()
         if array.dtype.kind == "f" and "mask" not in name.lower()
     }
-    items, outputs = [example, example | noisy, *job.source.other_examples()], job.analysis.graph.observed
+    items, outputs = (
+        [example, example | noisy, *job.source.other_examples()],
+        job.analysis.graph.observed,
+    )
     expected, actual = (model.run(items, outputs) for model in (job.baseline, job.emitted))
     errors = [
-        (relative_error(job.cut.take(value, before[value]), after[value]), value)
+        (_error(value, job.cut.take(value, before[value]), after[value]), value)
         for before, after in zip(expected, actual, strict=True)
         for value in before
     ]
     worst = _worst(errors, job.parity.tolerance, "the source")
     job.parity = replace(job.parity, error=max(worst, job.parity.error))
+
+
+def _squashed(value: Value) -> Value | None:
+    """The input of the sigmoid or softmax that a value comes from."""
+    node = value.producer
+    while node is not None and (node.op in ("reshape", "transpose") or node.computes("Identity")):
+        node = node.inputs[0].producer
+    return node.inputs[0] if node is not None and node.computes("Sigmoid", "Softmax") else None
+
+
+def _error(value: Value, expected: Array, actual: Array) -> float:
+    """Runtimes compute a probability to a share of 1, however small; its logit is compared too."""
+    return (
+        relative_error(expected, actual, 1)
+        if _squashed(value)
+        else relative_error(expected, actual)
+    )
 
 
 def _worst(errors: list[tuple[float, Value]], allowed: float, reference: str) -> float:
@@ -74,9 +94,11 @@ def compare(emitted: Emitted, cut: Cut, refitted: Weights, items: list[Feeds]) -
     errors = []
     for item, actual in zip(items, runs, strict=True):
         errors += _errors(executor, item, actual, set(compared), set(adopted))
-    if all(value.dtype == "bool" for value in adopted):  # fused kernels round otherwise, which would move every rounded value after them
+    if all(
+        value.dtype == "bool" for value in adopted
+    ):  # fused kernels round otherwise, which would move every rounded value after them
         floats = (value for value in graph.observed if value in shipped and value in runs[0])
-        errors += [(relative_error(runs[0][value], shipped[value]), value) for value in floats]
+        errors += [(_error(value, runs[0][value], shipped[value]), value) for value in floats]
     # A float32 output of a half-precision model is no more exact than what it was made from.
     allowed = max((tolerance(v.dtype) for v in graph.constants + compared), default=tolerance(""))
     return Parity(_worst(errors, allowed, "its reference"), allowed, len({v for _, v in errors}))
@@ -88,7 +110,7 @@ def _taps(graph: Graph) -> tuple[list[Value], list[Value]]:
     Rounding turns the least difference into a whole step, and half precision piles differences
     up. So the floats before a rounding are compared, and both models go on from the same result.
     """
-    compared, adopted = list(graph.observed), []
+    compared, adopted = [*graph.observed, *filter(None, map(_squashed, graph.observed))], []
     for node in graph.needed_for(graph.observed):
         floats = [value for value in node.inputs if value.varies and value.is_float]
         rounded = [value for value in node.outputs if not value.is_float and value.varies]
@@ -119,7 +141,7 @@ def _errors(
                 raise InputError(
                     f"{value.producer} gives only NaN on the example inputs; pass real ones"
                 )
-            errors.append((relative_error(cut.take(value, full), actual[value]), value))
+            errors.append((_error(value, cut.take(value, full), actual[value]), value))
         elif value.producer and value.producer.computes("Quantize"):
             # Rounding may go either way, but not by more than a step.
             kept = cut.take(value, full)

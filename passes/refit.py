@@ -70,7 +70,9 @@ class _Sweep:
             if is_cut or damaged.intersection(node.inputs):
                 damaged.update(node.outputs)
             slot = node in self.job.statistics.live and Slot.of(self.pruned, node.inputs[1])
-            if slot and (node.output in damaged or ((b := self._branch(node)) and b.skip in damaged)):
+            if slot and (
+                node.output in damaged or ((b := self._branch(node)) and b.skip in damaged)
+            ):
                 damaged.add(node.output)
                 layers.append((node, slot))
         return layers
@@ -111,7 +113,9 @@ class _Sweep:
             target = dense.tensors[node.output]
             if branch:
                 target = target + self._pulled_back(branch, node.output, dense, pruned)
-            live = self.job.statistics.live_rows(node, index, len(target), target[0].numel() // layer.outputs)
+            live = self.job.statistics.live_rows(
+                node, index, len(target), target[0].numel() // layer.outputs
+            )
             chosen = sample_rows(live, wanted, self._generator)
             rows = layer.input_rows(pruned.tensors[node.inputs[0]], chosen).index_select(1, columns)
             error = (

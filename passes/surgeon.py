@@ -86,7 +86,9 @@ class _Reader:
         """What removing these units and refitting the rest adds to the matrix and the bias."""
         gone = np.flatnonzero(np.isin(self._all_labels, units))
         rows = self._whole_inverse[gone]
-        lost = torch.cholesky_solve(self._matrix[:, gone].double().T, torch.linalg.cholesky(rows[:, gone]))
+        lost = torch.cholesky_solve(
+            self._matrix[:, gone].double().T, torch.linalg.cholesky(rows[:, gone])
+        )
         change = -lost.T @ rows
         return change.float(), (-change @ self._mean).float()
 

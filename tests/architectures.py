@@ -24,7 +24,12 @@ def transformer(name):
     ids = torch.randint(5, 90, (2, 9))
     text = {"input_ids": ids, "attention_mask": (torch.arange(9) < torch.tensor([[9], [6]])).long()}
     image = {"pixel_values": torch.randn(2, 3, 32, 32)}
-    stack = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 128}
+    stack = {
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "intermediate_size": 128,
+    }
     sides = {
         f"{side}_{size}": value
         for side in ("encoder", "decoder")
@@ -32,31 +37,70 @@ def transformer(name):
     }
     specials = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "vocab_size": 99}
     builders = {
-        "bert": lambda: (t.BertForSequenceClassification(t.BertConfig(max_position_embeddings=32, **stack, **specials)), text),
-        "distilbert": lambda: (
-            t.DistilBertForSequenceClassification(t.DistilBertConfig(dim=64, n_layers=2, n_heads=4, hidden_dim=128, max_position_embeddings=32, **specials)),
+        "bert": lambda: (
+            t.BertForSequenceClassification(
+                t.BertConfig(max_position_embeddings=32, **stack, **specials)
+            ),
             text,
         ),
-        "vit": lambda: (t.ViTForImageClassification(t.ViTConfig(image_size=32, patch_size=8, **stack)), image),
-        "gpt2": lambda: (t.GPT2LMHeadModel(t.GPT2Config(n_embd=64, n_layer=2, n_head=4, n_positions=32, **specials)), text),
+        "distilbert": lambda: (
+            t.DistilBertForSequenceClassification(
+                t.DistilBertConfig(
+                    dim=64,
+                    n_layers=2,
+                    n_heads=4,
+                    hidden_dim=128,
+                    max_position_embeddings=32,
+                    **specials,
+                )
+            ),
+            text,
+        ),
+        "vit": lambda: (
+            t.ViTForImageClassification(t.ViTConfig(image_size=32, patch_size=8, **stack)),
+            image,
+        ),
+        "gpt2": lambda: (
+            t.GPT2LMHeadModel(
+                t.GPT2Config(n_embd=64, n_layer=2, n_head=4, n_positions=32, **specials)
+            ),
+            text,
+        ),
         "llama": lambda: (
-            t.LlamaForCausalLM(t.LlamaConfig(num_key_value_heads=2, tie_word_embeddings=True, **stack, **specials)),
+            t.LlamaForCausalLM(
+                t.LlamaConfig(num_key_value_heads=2, tie_word_embeddings=True, **stack, **specials)
+            ),
             text,
         ),
         "t5": lambda: (
-            t.T5ForConditionalGeneration(t.T5Config(d_model=64, d_kv=16, num_heads=4, d_ff=128, num_layers=2, vocab_size=99)),
+            t.T5ForConditionalGeneration(
+                t.T5Config(d_model=64, d_kv=16, num_heads=4, d_ff=128, num_layers=2, vocab_size=99)
+            ),
             text | {"decoder_input_ids": ids[:, :5].clone()},
         ),
         "whisper": lambda: (
             t.WhisperForConditionalGeneration(
-                t.WhisperConfig(d_model=64, num_mel_bins=8, max_source_positions=10, max_target_positions=16, decoder_start_token_id=1, **sides, **specials)
+                t.WhisperConfig(
+                    d_model=64,
+                    num_mel_bins=8,
+                    max_source_positions=10,
+                    max_target_positions=16,
+                    decoder_start_token_id=1,
+                    **sides,
+                    **specials,
+                )
             ),
             {"input_features": torch.randn(2, 8, 20), "decoder_input_ids": ids},
         ),
         "detr": lambda: (
             t.DetrForObjectDetection(
                 t.DetrConfig(
-                    backbone_config=t.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1], out_features=["stage2"]),
+                    backbone_config=t.ResNetConfig(
+                        embedding_size=16,
+                        hidden_sizes=[32, 64],
+                        depths=[1, 1],
+                        out_features=["stage2"],
+                    ),
                     d_model=64,
                     num_queries=5,
                     **sides,
@@ -83,7 +127,9 @@ class CachedDecoder(nn.Module):
         cache = DynamicCache()
         for layer, pair in enumerate(zip(past[::2], past[1::2], strict=True)):
             cache.update(*pair, layer)
-        output = self.model(input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True)
+        output = self.model(
+            input_ids=ids, attention_mask=mask, past_key_values=cache, use_cache=True
+        )
         return output.logits, *(t for layer in cache.layers for t in (layer.keys, layer.values))
 
 
@@ -93,7 +139,8 @@ class SplitStage(nn.Module):
         self.half_width = outputs // 2
         self.enter, self.leave = Unit(inputs, outputs), Unit(2 * outputs, outputs)
         self.refine = nn.ModuleList(
-            nn.Sequential(*(Unit(self.half_width, self.half_width, 3) for _ in range(2))) for _ in range(2)
+            nn.Sequential(*(Unit(self.half_width, self.half_width, 3) for _ in range(2)))
+            for _ in range(2)
         )
 
     def forward(self, x):

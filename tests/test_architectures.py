@@ -5,7 +5,17 @@ import statistics
 import pytest
 import torch
 from architectures import TIMM, TRANSFORMERS, CachedDecoder, Detector, transformer
-from support import FRONT_ENDS, Positional, assert_same, export, halve, randomised, run, through, weight_count
+from support import (
+    FRONT_ENDS,
+    Positional,
+    assert_same,
+    export,
+    halve,
+    randomised,
+    run,
+    through,
+    weight_count,
+)
 
 SLOW_DYNAMO = ["torch", "legacy", pytest.param("dynamo", marks=pytest.mark.sweep)]
 
@@ -36,18 +46,25 @@ def test_a_pruned_decoder_generates_the_same_with_its_cache_as_without(name):
     model, inputs = transformer(name)
     small = halve(model, inputs).model
     prompt = inputs["input_ids"][:1]
-    tokens = [small.generate(prompt, max_new_tokens=5, do_sample=False, use_cache=c) for c in (True, False)]
+    tokens = [
+        small.generate(prompt, max_new_tokens=5, do_sample=False, use_cache=c)
+        for c in (True, False)
+    ]
     assert torch.equal(*tokens)
 
 
 @pytest.mark.parametrize("exporter", ["legacy", pytest.param("dynamo", marks=pytest.mark.sweep)])
-def test_a_cache_pins_the_heads_and_nothing_else(exporter):
+def test_a_cache_pins_the_key_and_value_heads_and_nothing_else(exporter):
     model, inputs = transformer("llama")
     args = (inputs["input_ids"][:, :3], inputs["attention_mask"], *torch.randn(4, 2, 2, 6, 16))
     source = export(CachedDecoder(model), args, exporter)
     result, share = shrunk(source, args)
     assert share < 0.4
-    assert {w.before for w in result.report.widths if not w.pinned_by} == {64, 128}
+    assert {w.before for w in result.report.widths if not w.pinned_by} == {
+        2,
+        64,
+        128,
+    }  # 2 queries a key
     assert [y.shape for y in run(result.model, *args)] == [y.shape for y in run(source, *args)]
 
 
@@ -56,7 +73,11 @@ def test_a_cache_pins_the_heads_and_nothing_else(exporter):
 def test_dense_prediction(name, front_end):
     from torchvision.models.segmentation import deeplabv3_mobilenet_v3_large
 
-    model = Detector() if name == "detector" else deeplabv3_mobilenet_v3_large(weights_backbone=None, aux_loss=True)
+    model = (
+        Detector()
+        if name == "detector"
+        else deeplabv3_mobilenet_v3_large(weights_backbone=None, aux_loss=True)
+    )
     args = (torch.randn(2, 3, 32, 32),)
     result, share = shrunk(through(front_end, randomised(model), args), args)
     assert share < 0.3
@@ -79,7 +100,9 @@ def test_timm(front_end, capsys):
             assert_same([run(result.model, batch)[0][:1]], run(result.model, batch[:1]), 1e-3)
             result.model.train()(batch).sum().backward()
     with capsys.disabled():
-        print(f"\n{front_end}: median {statistics.median(shares.values()):.1%}, own class {own_class}")
+        print(
+            f"\n{front_end}: median {statistics.median(shares.values()):.1%}, own class {own_class}"
+        )
         print(", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
     assert max(shares.values()) < 0.6
     assert statistics.median(shares.values()) < 0.33

@@ -57,7 +57,9 @@ def test_a_speed_goal_on_onnx_runtime():
 
 def test_a_factory_goes_to_onnx_or_to_a_folder():
     source = "own_model:build --input-shape 2,6"
-    assert json.loads(cli(f"compile {source} -o a.onnx --ratio 0.5 --json").stdout)["form"] == "class"
+    assert (
+        json.loads(cli(f"compile {source} -o a.onnx --ratio 0.5 --json").stdout)["form"] == "class"
+    )
     cli("apply a.plan.json own_model:build -o small")
     x = torch.randn(2, 6)
     assert_same(run("a.onnx", x), run(secateur.load("small", mlp(6, 32, 3)), x))

@@ -45,7 +45,12 @@ def test_torch_prune_masks(front_end, layer, dim):
     model = mlp(6, 16, 3)
     prune.ln_structured(model[layer], "weight", amount=10, n=2, dim=dim)
     result = compacted(model, front_end)
-    assert sorted(sorted(shape) for shape in weight_shapes(result.model)) == [[3], [3, 6], [6], [6, 6]]
+    assert sorted(sorted(shape) for shape in weight_shapes(result.model)) == [
+        [3],
+        [3, 6],
+        [6],
+        [6, 6],
+    ]
     assert prune.is_pruned(model)
 
 
@@ -68,7 +73,9 @@ def test_parametrizations(tmp_path):
 
 @BOTH
 def test_a_constant_multiplier(front_end):
-    model = Formula(lambda m, x: m.b(m.a(x).sigmoid() * m.mask), a=nn.Linear(6, 8), b=nn.Linear(8, 3))
+    model = Formula(
+        lambda m, x: m.b(m.a(x).sigmoid() * m.mask), a=nn.Linear(6, 8), b=nn.Linear(8, 3)
+    )
     model.register_buffer("mask", torch.tensor([1.0, 0, 1, 0, 0, 1, 0, 0]))
     result = compacted(model, front_end)
     assert widths(result) == [3]
@@ -82,7 +89,12 @@ def test_a_constant_multiplier(front_end):
         (lambda: nn.Conv2d(12, 4, 3), 4),
         (lambda: nn.Conv2d(12, 4, 3, padding=1), 5),
         (lambda: nn.Conv2d(12, 4, 1, bias=False), 5),
-        (lambda: nn.Sequential(nn.MaxPool2d(3, 2, 1), nn.Conv2d(12, 4, 1, bias=False), nn.BatchNorm2d(4)), 4),
+        (
+            lambda: nn.Sequential(
+                nn.MaxPool2d(3, 2, 1), nn.Conv2d(12, 4, 1, bias=False), nn.BatchNorm2d(4)
+            ),
+            4,
+        ),
         (lambda: nn.Sequential(nn.AvgPool2d(3, 1, 1), nn.Conv2d(12, 4, 1)), 12),
         (lambda: nn.ConvTranspose2d(12, 4, 3, 2), 12),
     ],
@@ -107,7 +119,12 @@ def test_deadness_runs_to_a_fixed_point_both_ways(front_end):
 
 @BOTH
 def test_a_channel_dead_in_one_branch_of_a_sum_stays(front_end):
-    model = Formula(lambda m, x: m.c((m.a(x) + m.b(x)).tanh()), a=nn.Linear(6, 8), b=nn.Linear(6, 8), c=nn.Linear(8, 3))
+    model = Formula(
+        lambda m, x: m.c((m.a(x) + m.b(x)).tanh()),
+        a=nn.Linear(6, 8),
+        b=nn.Linear(6, 8),
+        c=nn.Linear(8, 3),
+    )
     model.a.weight[:5] = 0
     model.b.weight[3:7] = 0
     assert widths(compacted(model, front_end)) == [6]

@@ -15,7 +15,9 @@ def widths(result):
 
 def error(model, reference, *args):
     expected = run(reference, *args)[0]
-    return np.linalg.norm(run(model, *args)[0] - expected) / np.linalg.norm(expected - expected.mean(0))
+    return np.linalg.norm(run(model, *args)[0] - expected) / np.linalg.norm(
+        expected - expected.mean(0)
+    )
 
 
 @pytest.mark.parametrize("front_end", FRONT_ENDS)
@@ -39,10 +41,20 @@ def test_without_data_the_largest_weights_stay():
 
 @pytest.mark.parametrize(
     ("ratio", "align", "expected"),
-    [(0.5, 1, [50, 12]), (0.5, 16, [64, 16]), (0.99, 16, [16, 16]), (0.99, 1, [1, 1]), (0.5, 32, [64, 24]), (0, 1, [100, 24])],
+    [
+        (0.5, 1, [50, 12]),
+        (0.5, 16, [64, 16]),
+        (0.99, 16, [16, 16]),
+        (0.99, 1, [1, 1]),
+        (0.5, 32, [64, 24]),
+        (0, 1, [100, 24]),
+    ],
 )
 def test_kept_widths_round_up_to_the_tile(ratio, align, expected):
-    assert widths(halve(mlp(6, 100, 24, 3), torch.randn(2, 6), ratio=ratio, align=align)) == [*expected, 3]
+    assert widths(halve(mlp(6, 100, 24, 3), torch.randn(2, 6), ratio=ratio, align=align)) == [
+        *expected,
+        3,
+    ]
 
 
 def test_keep():
@@ -93,7 +105,11 @@ def with_twins(producer):
     [
         (lambda: nn.Linear(12, 16), lambda: nn.Linear(16, 5), (7, 12)),
         (lambda: nn.Conv2d(3, 16, 3), lambda: nn.Conv2d(16, 5, 3, 2, 2, 2), (3, 11, 12)),
-        (lambda: nn.Conv1d(9, 16, 3), lambda: nn.Conv1d(16, 5, 4, padding="same", bias=False), (9, 20)),
+        (
+            lambda: nn.Conv1d(9, 16, 3),
+            lambda: nn.Conv1d(16, 5, 4, padding="same", bias=False),
+            (9, 20),
+        ),
     ],
 )
 def test_redundant_channels_cost_nothing(first, second, shape, front_end):
@@ -115,7 +131,9 @@ def test_the_refit_is_the_least_squares_solution():
 
 
 def test_the_intercept_goes_into_a_following_batch_norm():
-    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), nn.Conv2d(8, 4, 1, bias=False), nn.BatchNorm2d(4))
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 1), nn.ReLU(), nn.Conv2d(8, 4, 1, bias=False), nn.BatchNorm2d(4)
+    )
     with torch.no_grad():
         randomised(model)[0].weight[4:] = 0
         model[0].bias[4:] = 5
@@ -156,7 +174,9 @@ def test_padding_tokens_stay_out_of_the_statistics():
 
     model, x = Pooled().eval(), torch.randn(600, 12, 8)
     mask = (torch.arange(12) < torch.randint(1, 6, (600, 1))).long()
-    clean, wild = (halve(model, data=[(x + noise * (1 - mask[..., None]), mask)]) for noise in (0, 50))
+    clean, wild = (
+        halve(model, data=[(x + noise * (1 - mask[..., None]), mask)]) for noise in (0, 50)
+    )
     assert_same(run(wild.model, x, mask), run(clean.model, x, mask), 1e-4)
 
 
@@ -200,10 +220,16 @@ def test_every_form_of_data_gives_the_same_plan(front_end):
 
 @pytest.mark.parametrize("front_end", ["torch", "legacy"])
 def test_batches_may_differ_in_length(front_end):
-    model = Formula(lambda m, x: m.b(m.a(x).relu().view(len(x), x.shape[1], -1).mean(1)), a=nn.Linear(12, 16), b=nn.Linear(16, 3))
+    model = Formula(
+        lambda m, x: m.b(m.a(x).relu().view(len(x), x.shape[1], -1).mean(1)),
+        a=nn.Linear(12, 16),
+        b=nn.Linear(16, 3),
+    )
     with_twins(model.a)
     x, batches = torch.randn(1, 5, 12), [torch.randn(40, length, 12) for length in (3, 5, 9)]
-    source = model if front_end == "torch" else export(model, (x,), dynamic_axes={"x0": {1: "length"}})
+    source = (
+        model if front_end == "torch" else export(model, (x,), dynamic_axes={"x0": {1: "length"}})
+    )
     small, fresh = halve(source, x, data=batches).model, torch.randn(1, 7, 12)
     assert_same(run(small, fresh), run(model, fresh), 0.02)
 
@@ -219,6 +245,8 @@ def test_the_library_is_silent_and_leaves_global_state_alone(capfd):
 
 
 def test_counts():
-    report = halve(nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 2, 1)), torch.randn(1, 3, 6, 6)).report
+    report = halve(
+        nn.Sequential(nn.Conv2d(3, 8, 3), nn.Conv2d(8, 2, 1)), torch.randn(1, 3, 6, 6)
+    ).report
     assert (report.parameters.before, report.parameters.after) == (8 * 28 + 18, 4 * 28 + 10)
     assert (report.macs.before, report.macs.after) == (16 * (8 * 27 + 16), 16 * (4 * 27 + 8))

@@ -23,7 +23,7 @@ RULES = [
     (nn.Flatten(), (2, 4, 3), "abc->ad; d=b*c"),
     (nn.LayerNorm(4, elementwise_affine=False), (2, 4), "ab->ab; statistics b"),
     (Formula(lambda m, x: torch.cat([x, x], 1)), (2, 4), "ab,ab->ac; b=c[0:4]; b=c[4:8]"),
-    (Formula(lambda m, x: x @ x), (2, 4, 4), "abc,abc->ade; heads a"),
+    (Formula(lambda m, x: x @ x.mT), (2, 4, 3), "ab.,a.c->abc; heads a"),
     (Formula(lambda m, x: torch.fft.fftshift(x)), (2, 4), "..->.."),
 ]
 
@@ -55,7 +55,9 @@ def test_both_front_ends_find_the_same_groups(name, expected, front_end):
 
 @pytest.mark.parametrize("front_end", ["torch", "legacy"])
 def test_an_op_without_a_rule_pins_its_channels_and_is_named(front_end):
-    model = Formula(lambda m, x: m.rest(m.first(x).topk(8).values), first=nn.Linear(4, 8), rest=mlp(8, 12, 3))
+    model = Formula(
+        lambda m, x: m.rest(m.first(x).topk(8).values), first=nn.Linear(4, 8), rest=mlp(8, 12, 3)
+    )
     x = torch.randn(2, 4)
     report = halve(through(front_end, model, (x,)), x).report
     assert [op.lower() for op in report.unknown_ops] == ["topk"]
@@ -64,7 +66,9 @@ def test_an_op_without_a_rule_pins_its_channels_and_is_named(front_end):
 
 
 def test_why_follows_the_ties_to_the_pin():
-    model = Formula(lambda m, x: m.b(F.relu(m.a(x)).softmax(1)), a=nn.Linear(4, 8), b=nn.Linear(8, 2))
+    model = Formula(
+        lambda m, x: m.b(F.relu(m.a(x)).softmax(1)), a=nn.Linear(4, 8), b=nn.Linear(8, 2)
+    )
     analysis = secateur.analyze(model, torch.randn(2, 4))
     (group,) = analysis.matching("a")
     assert [node.source_op for node in analysis.why(group)] == ["linear", "relu", "softmax"]

@@ -64,7 +64,10 @@ def test_frozen_parameters_change_nothing(name):
 def test_calibration_and_refit_work_on_every_structure(name, front_end):
     model, args = CASES[name].build()
     batches = [
-        tuple(torch.randn_like(x) if x.is_floating_point() else torch.randint_like(x, 50) for x in args)
+        tuple(
+            torch.randn_like(x) if x.is_floating_point() else torch.randint_like(x, 50)
+            for x in args
+        )
         for _ in range(24)
     ]
     source = model if front_end == "torch" else export(model, args)

@@ -52,7 +52,9 @@ def test_split_sizes_and_ties_follow():
 def test_the_result_shares_no_memory_with_the_source():
     model = mlp(6, 8, 3)
     small = halve(model, torch.randn(1, 6)).model
-    assert not {p.data_ptr() for p in small.parameters()} & {p.data_ptr() for p in model.parameters()}
+    assert not {p.data_ptr() for p in small.parameters()} & {
+        p.data_ptr() for p in model.parameters()
+    }
 
 
 def test_a_model_in_training_mode_is_captured_for_inference_and_comes_back_training():
@@ -81,7 +83,10 @@ def test_keep_class_leaves_out_what_the_class_cannot_take():
 
 def test_a_symbolic_trace_is_valid_input():
     model, args = CASES["dense_concat"].build()
-    assert_same(run(halve(fx.symbolic_trace(model), args).model, *args), run(halve(model, args).model, *args))
+    assert_same(
+        run(halve(fx.symbolic_trace(model), args).model, *args),
+        run(halve(model, args).model, *args),
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
@@ -92,7 +97,9 @@ def test_other_precisions(dtype):
     assert (result.model[2].weight.dtype, result.model[2].weight.shape) == (dtype, (3, 8))
 
 
-@pytest.mark.parametrize("name", ["tied_embedding", "grouped_query_rotary", "weight_norm_conv1d", "recurrent", "fx"])
+@pytest.mark.parametrize(
+    "name", ["tied_embedding", "grouped_query_rotary", "weight_norm_conv1d", "recurrent", "fx"]
+)
 def test_save_and_load(name, tmp_path):
     build = CASES[name].build if name in CASES else lambda: (stubborn(), (torch.ones(2, 6),))
     model, args = build()

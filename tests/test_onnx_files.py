@@ -11,7 +11,17 @@ from hard_cases import CASES
 from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.transformers import float16, optimizer
-from support import Formula, Positional, assert_same, export, halve, mlp, run, weight_count, weight_shapes
+from support import (
+    Formula,
+    Positional,
+    assert_same,
+    export,
+    halve,
+    mlp,
+    run,
+    weight_count,
+    weight_shapes,
+)
 from torch import nn
 
 import secateur
@@ -21,7 +31,9 @@ from secateur.frontends.onnx import storage
 
 def parsed(text, opset=17, ir_version=8, **shapes):
     """A model from ONNX's text form, with random weights of the given shapes."""
-    header = f'<ir_version: {ir_version}, opset_import: ["" : {opset}, "own" : 1, "com.microsoft" : 1]>'
+    header = (
+        f'<ir_version: {ir_version}, opset_import: ["" : {opset}, "own" : 1, "com.microsoft" : 1]>'
+    )
     model, random = onnx.parser.parse_model(header + text), np.random.default_rng(0)
     for name, shape in shapes.items():
         array = random.standard_normal(shape).astype(np.float32) / 2
@@ -54,7 +66,9 @@ def noise(*shape):
 
 
 @pytest.mark.parametrize("opset", [7, 9, 11, 13, 18])
-@pytest.mark.parametrize("name", ["uneven_split", "channel_slice", "padded_shortcut", "flatten_linear"])
+@pytest.mark.parametrize(
+    "name", ["uneven_split", "channel_slice", "padded_shortcut", "flatten_linear"]
+)
 def test_opsets(name, opset):
     model, args = CASES[name].build()
     if opset == 7 and name == "flatten_linear":
@@ -74,7 +88,9 @@ def test_metadata_names_and_dynamic_axes_survive():
     small = check_halved(source, *args)
     assert source.SerializeToString() == untouched
     assert (small.doc_string, small.model_version, small.graph.doc_string) == ("about", 7, "graph")
-    assert small.metadata_props == source.metadata_props and small.graph.node[0].doc_string == "first"
+    assert (
+        small.metadata_props == source.metadata_props and small.graph.node[0].doc_string == "first"
+    )
     assert (small.graph.input, small.graph.output) == (source.graph.input, source.graph.output)
     assert {t.name for t in source.graph.initializer} <= {t.name for t in small.graph.initializer}
     assert len(small.graph.node) <= len(source.graph.node)
@@ -89,7 +105,11 @@ def test_heads_merged_with_a_dynamic_batch_of_one():
         y = (q @ q.transpose(1, 2)).softmax(-1) @ q
         return m.b(y.view(y.shape[0] // 4, 4, tokens, 6).transpose(1, 2).reshape(batch, tokens, 24))
 
-    source = export(Formula(forward, a=nn.Linear(5, 24), b=nn.Linear(24, 3)), (torch.randn(2, 7, 5),), batch=True)
+    source = export(
+        Formula(forward, a=nn.Linear(5, 24), b=nn.Linear(24, 3)),
+        (torch.randn(2, 7, 5),),
+        batch=True,
+    )
     small = check_halved(source, noise(1, 7, 5))
     other = noise(6, 7, 5)
     assert_same(run(small, other), run(zeroed_like(source, small), other))
@@ -114,8 +134,14 @@ def test_a_size_used_as_a_value_keeps_its_value():
 
 def test_weights_in_constant_nodes():
     source = export(mlp(6, 16, 3), (torch.randn(2, 6),))
-    nodes = [onnx.helper.make_node("Constant", [], [t.name], value=t) for t in source.graph.initializer]
-    source.graph.CopyFrom(onnx.helper.make_graph([*nodes, *source.graph.node], "g", source.graph.input, source.graph.output))
+    nodes = [
+        onnx.helper.make_node("Constant", [], [t.name], value=t) for t in source.graph.initializer
+    ]
+    source.graph.CopyFrom(
+        onnx.helper.make_graph(
+            [*nodes, *source.graph.node], "g", source.graph.input, source.graph.output
+        )
+    )
     assert sorted(weight_shapes(halve(source).model)) == [(3,), (3, 8), (8,), (8, 6)]
 
 
@@ -205,7 +231,10 @@ def test_half_precision(name):
     result = halve(source, args, data=[(torch.randn_like(args[0]),) for _ in range(16)])
     assert weight_count(result.model) < 0.55 * weight_count(source)
     assert result.report.parity.tolerance == 1e-2
-    assert {t.data_type for t in result.model.graph.initializer} <= {onnx.TensorProto.FLOAT16, onnx.TensorProto.INT64}
+    assert {t.data_type for t in result.model.graph.initializer} <= {
+        onnx.TensorProto.FLOAT16,
+        onnx.TensorProto.INT64,
+    }
 
 
 class Calibration(quantization.CalibrationDataReader):
@@ -217,18 +246,20 @@ class Calibration(quantization.CalibrationDataReader):
 
 
 @pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
-@pytest.mark.parametrize("name", ["grouped_conv", "fused_swiglu"])
+@pytest.mark.parametrize("name", ["dense_concat", "mlp"])
 def test_int8(name, form, tmp_path):
-    model, args = CASES[name].build()
-    if name == "fused_swiglu":
-        model = mlp(40, 64, 32, 8)
+    model, args = (
+        CASES[name].build() if name in CASES else (mlp(40, 64, 32, 8), (torch.randn(2, 40),))
+    )
     onnx.save(export(model, args), dense := tmp_path / "dense.onnx")
     path = tmp_path / "int8.onnx"
     if form == "dynamic":
         quantization.quantize_dynamic(dense, path, weight_type=quantization.QuantType.QUInt8)
     else:
         layout = quantization.QuantFormat[form]
-        quantization.quantize_static(dense, path, Calibration(*args), quant_format=layout, per_channel=True)
+        quantization.quantize_static(
+            dense, path, Calibration(*args), quant_format=layout, per_channel=True
+        )
     for data in (None, torch.randn(16, *args[0].shape[1:])):
         result = halve(path, args, data=data)
         assert weight_count(result.model) < 0.5 * weight_count(onnx.load(path))

@@ -25,7 +25,12 @@ def clone(tmp_path):
     clone = tmp_path / "clone"
     for folder in FOLDERS:
         shutil.copytree(ROOT / folder, clone / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in [*ROOT.glob("*.py"), ROOT / "py.typed", ROOT / "pyproject.toml", ROOT / "README.md"]:
+    for file in [
+        *ROOT.glob("*.py"),
+        ROOT / "py.typed",
+        ROOT / "pyproject.toml",
+        ROOT / "README.md",
+    ]:
         shutil.copy(file, clone)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "copy"]):
@@ -40,7 +45,9 @@ def test_an_installed_copy_runs_the_main_job(origin, clone, tmp_path):
         sources = {f"secateur/{file.relative_to(clone).as_posix()}" for file in clone.rglob("*.py")}
         subprocess.run([*PIP, "wheel", *OFFLINE, "-w", tmp_path, clone], check=True)
         requirement = next(tmp_path.glob("*.whl"))
-        packed = {name for name in zipfile.ZipFile(requirement).namelist() if "dist-info" not in name}
+        packed = {
+            name for name in zipfile.ZipFile(requirement).namelist() if "dist-info" not in name
+        }
         assert packed == sources | {"secateur/py.typed"}
     site = tmp_path / "site"
     subprocess.run([*PIP, "install", *OFFLINE, "--target", site, requirement], check=True)

@@ -50,7 +50,10 @@ def test_a_consumer_that_the_rule_missed(monkeypatch, front_end):
 
     corrupt(monkeypatch, "linear", forget)
     model = Formula(
-        lambda m, x: (m.b(y := m.a(x).relu()), m.c(y)), a=nn.Linear(4, 8), b=nn.Linear(8, 3), c=nn.Linear(8, 5)
+        lambda m, x: (m.b(y := m.a(x).relu()), m.c(y)),
+        a=nn.Linear(4, 8),
+        b=nn.Linear(8, 3),
+        c=nn.Linear(8, 5),
     )
     fails(front_end, model, (torch.randn(2, 4),))
 
@@ -62,13 +65,17 @@ def test_a_statistic_that_the_rule_missed(monkeypatch, front_end):
 
 def test_an_error_in_a_branch_too_faint_to_show_in_the_output(monkeypatch, front_end):
     corrupt(monkeypatch, "axiswise", lambda rule, n: rule.tie(n.inputs[0].axes(), n.output.axes()))
-    model = Formula(lambda m, x: x + 1e-7 * m.b(m.a(x).softmax(1)), a=nn.Linear(4, 8), b=nn.Linear(8, 4))
+    model = Formula(
+        lambda m, x: x + 1e-7 * m.b(m.a(x).softmax(1)), a=nn.Linear(4, 8), b=nn.Linear(8, 4)
+    )
     fails(front_end, model, (torch.randn(2, 4),))
 
 
 def test_an_error_behind_an_argmax(monkeypatch, front_end):
     corrupt(monkeypatch, "axiswise", lambda rule, n: rule.tie(n.inputs[0].axes(), n.output.axes()))
-    model = Formula(lambda m, x: m.b(m.a(x).softmax(1)).argmax(1), a=nn.Linear(4, 8), b=nn.Linear(8, 2))
+    model = Formula(
+        lambda m, x: m.b(m.a(x).softmax(1)).argmax(1), a=nn.Linear(4, 8), b=nn.Linear(8, 2)
+    )
     model.b.bias.data = torch.tensor([5.0, 0.0])
     fails(front_end, model, (torch.randn(2, 4),))
 

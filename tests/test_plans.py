@@ -23,14 +23,18 @@ def saved(tmp_path):
 def test_replay_gives_the_same_bytes(saved):
     source, result, plan = saved
     assert result.plan.tensors
-    assert secateur.apply(plan, source).model.SerializeToString() == result.model.SerializeToString()
+    assert (
+        secateur.apply(plan, source).model.SerializeToString() == result.model.SerializeToString()
+    )
 
 
 def test_replay_on_a_module(tmp_path):
     model = mlp(6, 16, 3)
     result = halve(model, data=torch.randn(64, 6))
     result.plan.save(tmp_path / "plan.json")
-    assert_same(run(secateur.apply(tmp_path / "plan.json", model).model, X), run(result.model, X), 0)
+    assert_same(
+        run(secateur.apply(tmp_path / "plan.json", model).model, X), run(result.model, X), 0
+    )
 
 
 def test_the_tensors_must_be_there_and_whole(saved):
@@ -71,7 +75,9 @@ def test_another_model_is_refused(saved):
     ],
 )
 def test_senseless_edits_are_refused(edits, message):
-    plan = Plan([Keep(tensor=tensor, axis=axis, positions=list(kept)) for tensor, axis, kept in edits])
+    plan = Plan(
+        [Keep(tensor=tensor, axis=axis, positions=list(kept)) for tensor, axis, kept in edits]
+    )
     with pytest.raises(InputError, match=message):
         secateur.apply(plan, *CASES["grouped_conv"].build())
 

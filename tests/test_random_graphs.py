@@ -18,7 +18,11 @@ def conv(inputs, outputs, kernel=1, groups=1):
 
 def attention(m, x):
     q, k, v = m.qkv(x.flatten(2).transpose(1, 2)).unflatten(2, (3, -1, 4)).permute(2, 0, 3, 1, 4)
-    return ((q @ k.transpose(2, 3)).softmax(-1) @ v).transpose(2, 3).reshape(x.shape[0], -1, SIDE, SIDE)
+    return (
+        ((q @ k.transpose(2, 3)).softmax(-1) @ v)
+        .transpose(2, 3)
+        .reshape(x.shape[0], -1, SIDE, SIDE)
+    )
 
 
 # From the input's channels and a width, both multiples of 8, to a module.
@@ -31,17 +35,25 @@ UNARY = {
     "transposed": lambda c, w: nn.ConvTranspose2d(c, w, 3, padding=1, groups=2),
     "batch_norm": lambda c, w: nn.BatchNorm2d(c),
     "group_norm": lambda c, w: nn.GroupNorm(4, c),
-    "layer_norm": lambda c, w: Formula(lambda m, x: m.n(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), n=nn.LayerNorm(c)),
+    "layer_norm": lambda c, w: Formula(
+        lambda m, x: m.n(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), n=nn.LayerNorm(c)
+    ),
     "prelu": lambda c, w: nn.PReLU(c),
     "relu": lambda c, w: nn.ReLU(),
     "pool": lambda c, w: nn.AvgPool2d(3, 1, 1),
     "softmax": lambda c, w: nn.Softmax(1),
-    "gate": lambda c, w: Formula(lambda m, x: x * m.a(x.mean((2, 3), keepdim=True)).sigmoid(), a=conv(c, c)),
+    "gate": lambda c, w: Formula(
+        lambda m, x: x * m.a(x.mean((2, 3), keepdim=True)).sigmoid(), a=conv(c, c)
+    ),
     "mean": lambda c, w: Formula(lambda m, x: x - x.mean(1, keepdim=True)),
-    "glu": lambda c, w: Formula(lambda m, x: torch.mul(*m.a(x).chunk(2, 1)).tanh(), a=conv(c, 2 * w)),
+    "glu": lambda c, w: Formula(
+        lambda m, x: torch.mul(*m.a(x).chunk(2, 1)).tanh(), a=conv(c, 2 * w)
+    ),
     "slice": lambda c, w: Formula(lambda m, x: x[:, -min(c, w) :]),
     "pad": lambda c, w: Formula(lambda m, x: F.pad(x, (0, 0, 0, 0, 2, 6))),
-    "shuffle": lambda c, w: Formula(lambda m, x: x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)),
+    "shuffle": lambda c, w: Formula(
+        lambda m, x: x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    ),
     "pixels": lambda c, w: nn.Sequential(conv(c, 4 * w), nn.PixelShuffle(2), nn.MaxPool2d(2)),
     "attention": lambda c, w: Formula(attention, qkv=nn.Linear(c, 3 * w)),
 }
@@ -71,11 +83,17 @@ class Network(nn.Module):
                 part = UNARY[kind](widths[a], width)
                 widths.append(part(torch.zeros(2, widths[a], SIDE, SIDE)).shape[1])
             else:
-                part = conv(widths[b], widths[a]) if kind == "add" and widths[a] != widths[b] else nn.Identity()
+                part = (
+                    conv(widths[b], widths[a])
+                    if kind == "add" and widths[a] != widths[b]
+                    else nn.Identity()
+                )
                 widths.append(widths[a] + widths[b] * (kind == "concat"))
             self.parts.append(part)
             self.wiring.append((kind, a, a if kind in UNARY else b))
-        self.ends = [i for i in range(len(widths)) if all(i not in pair for _, *pair in self.wiring)]
+        self.ends = [
+            i for i in range(len(widths)) if all(i not in pair for _, *pair in self.wiring)
+        ]
         self.hidden = nn.Linear(sum(widths[end] for end in self.ends) * SIDE**2, 8)
         self.head = nn.Linear(8, 3)
 
@@ -83,7 +101,13 @@ class Network(nn.Module):
         tensors = [self.stem(x)]
         for part, (kind, a, b) in zip(self.parts, self.wiring, strict=True):
             y = part(tensors[b])
-            tensors.append(y if kind in UNARY else tensors[a] + y if kind == "add" else torch.cat([tensors[a], y], 1))
+            tensors.append(
+                y
+                if kind in UNARY
+                else tensors[a] + y
+                if kind == "add"
+                else torch.cat([tensors[a], y], 1)
+            )
         return self.head(self.hidden(torch.cat([tensors[end] for end in self.ends], 1).flatten(1)))
 
 

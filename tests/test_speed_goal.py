@@ -35,7 +35,9 @@ class Formulaic:
 
     def time_kernels(self, kernels):
         self.timed += len(kernels)
-        return [math.prod(k[0].operands[1].shape) / 1e3 if k[0].op == "linear" else 0.0 for k in kernels]
+        return [
+            math.prod(k[0].operands[1].shape) / 1e3 if k[0].op == "linear" else 0.0 for k in kernels
+        ]
 
     def milliseconds(self, model):
         return weight_count(model) / 1e3 + self.overhead
@@ -44,7 +46,9 @@ class Formulaic:
         self.compared += 1
         first, second = self.milliseconds(before.model), self.milliseconds(after.model)
         second *= self.drift.pop(0) if self.drift else 1
-        return Latency(self.name, 1, Timing(first, first), Timing(second, second), first / second, 1)
+        return Latency(
+            self.name, 1, Timing(first, first), Timing(second, second), first / second, 1
+        )
 
 
 @pytest.fixture
@@ -136,7 +140,9 @@ def test_the_search_is_close_to_an_exhaustive_one():
         best = min(loss(*w) for w in itertools.product(*legal.values()) if time(*w) <= budget)
         assert time(*found) <= budget
         assert loss(*found) <= 1.15 * best
-        assert cost.latency({g: w / g.steps for g, w in zip(legal, found, strict=True)}) == pytest.approx(time(*found))
+        assert cost.latency(
+            {g: w / g.steps for g, w in zip(legal, found, strict=True)}
+        ) == pytest.approx(time(*found))
 
 
 @pytest.mark.parametrize("front_end", ["torch", "legacy"])

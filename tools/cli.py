@@ -65,7 +65,9 @@ threads_option = click.option(
 align_option = click.option(
     "--align", type=int, help="Keep widths at multiples of this.  [default: the target's tile]"
 )
-keep_option = click.option("--keep", multiple=True, metavar="GLOB", help="Leave these layers' outputs whole.")
+keep_option = click.option(
+    "--keep", multiple=True, metavar="GLOB", help="Leave these layers' outputs whole."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

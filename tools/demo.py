@@ -23,7 +23,9 @@ TOKENS = 128
 def _paragraphs() -> list[str]:
     """Prose, without the code and the tables."""
     blocks = (block.split() for topic in topics.values() for block in topic.split("\n\n"))
-    prose = (words for words in blocks if len(words) > 25 and np.mean([w.isalpha() for w in words]) > 0.7)
+    prose = (
+        words for words in blocks if len(words) > 25 and np.mean([w.isalpha() for w in words]) > 0.7
+    )
     return list(dict.fromkeys(" ".join(words) for words in prose))
 
 

@@ -10,7 +10,6 @@ from tabulate import tabulate
 from ..compiler.report import Change, Masks, Report
 
 
-
 def printable(text: str) -> str:
     """Names come from the model, and must not be able to steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
@@ -31,7 +30,9 @@ def table(rows: Iterable[Sequence[Any]], headers: Sequence[str], left: int = 1) 
 
 
 def _mask_lines(masks: Masks) -> list[str]:
-    lines = [f"Zeros: {masks.zeros_before:.1%} of the weights; {masks.zeros_became_shape:.1%} of them became shape"]
+    lines = [
+        f"Zeros: {masks.zeros_before:.1%} of the weights; {masks.zeros_became_shape:.1%} of them became shape"
+    ]
     if masks.zeros_after >= 0.01:
         time = "over 99%" if masks.time_break_even is None else f"{masks.time_break_even:.0%}"
         lines.append(

@@ -123,7 +123,11 @@ class Executor:
             if not node.output.varies:
                 return self.call_once(node, *(t[0] if v.varies else t for v, t in pairs))
             count = next(len(tensor) for value, tensor in pairs if value.varies)
-            if node.op in _BATCH_FIRST and node.inputs[0].rank > 1 and not any(v.varies for v in node.operands[1:]):
+            if (
+                node.op in _BATCH_FIRST
+                and node.inputs[0].rank > 1
+                and not any(v.varies for v in node.operands[1:])
+            ):
                 # Folding items into the batch keeps the memory layout, which vmap does not.
                 (merged,) = self.call_once(node, operands[0].flatten(0, 1), *operands[1:])
                 return [merged.unflatten(0, (count, -1))]

@@ -18,7 +18,11 @@ class Gradients:
     """Differentiates with respect to `sources`; `seen` are only returned."""
 
     def __init__(
-        self, analysis: Analysis, sources: Iterable[Value], seen: Iterable[Value], generator: torch.Generator
+        self,
+        analysis: Analysis,
+        sources: Iterable[Value],
+        seen: Iterable[Value],
+        generator: torch.Generator,
     ) -> None:
         graph = analysis.graph
         self._sources, self._generator = dict.fromkeys(sources), generator
@@ -28,8 +32,12 @@ class Gradients:
             for node in graph.needed_for(graph.observed)
             if node.op == "opaque" or (node.run_numpy and not node.computes("Resize"))
         )
-        hidden = [v for node in walls for v in node.inputs if v.varies and v.is_float and v.producer]
-        self._outputs = [Output.of(graph, value) for value in dict.fromkeys(graph.observed + hidden)]
+        hidden = [
+            v for node in walls for v in node.inputs if v.varies and v.is_float and v.producer
+        ]
+        self._outputs = [
+            Output.of(graph, value) for value in dict.fromkeys(graph.observed + hidden)
+        ]
         ends = [value for output in self._outputs for value in (output.value, output.mask) if value]
         self.executor = Executor(analysis, [*ends, *self._sources, *seen])
 

@@ -54,7 +54,9 @@ class Influence:
     def __init__(self, analysis: Analysis, example: Feeds) -> None:
         graph = analysis.graph
         nodes = [node for node in graph.needed_for(graph.observed) if node.output.varies]
-        self.executor = Executor(analysis, [v for node in nodes for v in node.operands + node.outputs])
+        self.executor = Executor(
+            analysis, [v for node in nodes for v in node.operands + node.outputs]
+        )
         self._tensors = self.executor.run([example])
         self._shadows: dict[Value, Tensor] = {}
         with torch.enable_grad():
@@ -103,6 +105,9 @@ class Influence:
     def _map(self, node: Node, shadows: list[Tensor]) -> tuple[Tensor, Tensor] | None:
         if any(not control.static for control in node.controls):
             return None
+        if node.computes("Div") and len(shadows) == 2:
+            (a, b), live = shadows, self._nonzero(node.inputs[0])
+            return a + b * (live + 1 - b.detach()), a + b * live
         if not node.computes("Mul") or len(shadows) != 2:
             total = sum(shadows[1:], shadows[0])
             return total, total
@@ -133,7 +138,9 @@ class Influence:
         if len(shadows) != 2:
             return None
         (a, b), live = shadows, [self._nonzero(value) for value in node.inputs]
-        open_ = [m if v.static else torch.ones_like(m) for m, v in zip(live, node.inputs, strict=True)]
+        open_ = [
+            m if v.static else torch.ones_like(m) for m, v in zip(live, node.inputs, strict=True)
+        ]
 
         def multiply(left: Tensor, right: Tensor) -> Tensor:
             result: Tensor = OPS[node.op](left, right, **node.attrs)
@@ -153,7 +160,11 @@ class Influence:
     def _attention(self, node: Node, shadows: list[Tensor]) -> tuple[Tensor, Tensor] | None:
         def by_head(tensor: Tensor) -> Tensor:
             shared = tensor.ndim > 2 and 1 < tensor.shape[-3] < node.output.shape[-3]
-            return tensor.repeat_interleave(node.output.shape[-3] // tensor.shape[-3], -3) if shared else tensor
+            return (
+                tensor.repeat_interleave(node.output.shape[-3] // tensor.shape[-3], -3)
+                if shared
+                else tensor
+            )
 
         query, key, value, *mask = shadows
         paths = by_head(value.sum(-2, keepdim=True))
@@ -164,8 +175,14 @@ class Influence:
     def _spread(self, node: Node, shadows: list[Tensor]) -> tuple[Tensor, Tensor] | None:
         """For ops that mix the positions along some axes."""
         x, attrs = shadows[0], node.attrs
-        dims = [d for d, pair in enumerate(attrs["pads"]) if any(pair)] if node.op == "pad" else attrs["dims"]
-        is_level = node.computes(*_LEVEL) or "upsample" in attrs.get("fn", "") or node.op == "normalize"
+        dims = (
+            [d for d, pair in enumerate(attrs["pads"]) if any(pair)]
+            if node.op == "pad"
+            else attrs["dims"]
+        )
+        is_level = (
+            node.computes(*_LEVEL) or "upsample" in attrs.get("fn", "") or node.op == "normalize"
+        )
         if node.computes("AveragePool"):
             is_level = not is_padded(node)
         if node.computes("Softmax", "LogSoftmax", "LogSumExp") or attrs.get("value"):

@@ -81,4 +81,6 @@ class Statistics:
         if chunk < len(known):
             return known[chunk].flatten()
         alike = [marks.any(0) for marks in known[:8] if marks.shape[1] == rows]
-        return (torch.stack(alike).any(0) if alike else torch.ones(rows, dtype=torch.bool)).repeat(items)
+        return (torch.stack(alike).any(0) if alike else torch.ones(rows, dtype=torch.bool)).repeat(
+            items
+        )

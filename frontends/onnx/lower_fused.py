@@ -27,7 +27,9 @@ def _plus(site: Site, x: Value, slot: int) -> Value:
     return site.build.map("Add", x, site.tensor(slot)) if site.has(slot) else x
 
 
-def _computed(site: Site, function: Callable[..., Array], inputs: Sequence[Value], shape: Shape, dtype: str) -> Value:
+def _computed(
+    site: Site, function: Callable[..., Array], inputs: Sequence[Value], shape: Shape, dtype: str
+) -> Value:
     """Bookkeeping on masks and positions, which no channel passes through."""
     result = site.build.step("opaque", inputs, shape, dtype)
     site.build.nodes[-1].run_numpy = lambda *arrays: [function(*arrays).astype(dtype)]
@@ -63,7 +65,9 @@ def _gelu(site: Site, approximate: str = "none") -> None:
     site.finish(site.build.map("Gelu", _plus(site, site.tensor(0), 1), approximate=approximate))
 
 
-def _normalize_sum(site: Site, total: Value, slot: int, scale: Value, shift: Value | None, center: bool = True) -> None:
+def _normalize_sum(
+    site: Site, total: Value, slot: int, scale: Value, shift: Value | None, center: bool = True
+) -> None:
     """The sum is also the output at `slot`, if that is asked for."""
     site.finish(total, slot)
     total, eps = site.results.get(slot, total), site.attrs.get("epsilon", 1e-12)
@@ -93,7 +97,9 @@ def _embed_norm(site: Site) -> None:
     _normalize_sum(site, total, 2, site.tensor(5), site.tensor(6))
     if 1 in site.results:
         mask, masked = site.optional(7) or tokens, site.has(7)
-        lengths = _computed(site, lambda m: (m == 1).sum(1) * masked, [mask], tokens.shape[:1], "int32")
+        lengths = _computed(
+            site, lambda m: (m == 1).sum(1) * masked, [mask], tokens.shape[:1], "int32"
+        )
         site.finish(lengths, 1)
 
 
@@ -109,17 +115,25 @@ def _swap_middle(site: Site, x: Value) -> Value:
     return site.build.step("transpose", [x], tuple(x.shape[dim] for dim in order), order=order)
 
 
-def _attend(site: Site, operands: Sequence[Value], counts: Sequence[str], mask: Value | None, causal: object) -> None:
+def _attend(
+    site: Site, operands: Sequence[Value], counts: Sequence[str], mask: Value | None, causal: object
+) -> None:
     """Attention over (batch, tokens, width); `counts` names the attribute with each one's heads."""
     if len(site.outputs) > 1 or any(value.rank != 3 for value in operands):
         raise Unsupported  # it returns a cache, whose shape holds the heads
-    split = [_split_heads(site, v, site.attrs[name]) for v, name in zip(operands, counts, strict=True)]
+    split = [
+        _split_heads(site, v, site.attrs[name]) for v, name in zip(operands, counts, strict=True)
+    ]
     query, _, value = split
     scale = site.attrs.get("scale") or query.shape[-1] ** -0.5
     shape = (*query.shape[:-1], value.shape[-1])
     inputs = [*split, *([mask] if mask else [])]
-    mixed = _swap_middle(site, site.build.step("attention", inputs, shape, scale=scale, causal=bool(causal)))
-    site.finish(site.build.step("reshape", [mixed], site.output.shape, sizes=[0, 0, -1], copies_zeros=True))
+    mixed = _swap_middle(
+        site, site.build.step("attention", inputs, shape, scale=scale, causal=bool(causal))
+    )
+    site.finish(
+        site.build.step("reshape", [mixed], site.output.shape, sizes=[0, 0, -1], copies_zeros=True)
+    )
     for name, heads in dict(zip(counts, split, strict=True)).items():
         site.follow_axes(name, [heads.axis(1)])
 
@@ -134,16 +148,29 @@ def _score_offsets(site: Site, key: Value, mask_slot: int, bias_slot: int) -> Va
     penalty = site.attrs.get("mask_filter_value", -10000.0)
     if mask.rank == 1:
         size = site.build.step("shape", [key], (1,), "int64", part=slice(1, 2))
-        mask = _computed(site, lambda ends, n: np.arange(n[0]) < ends[:, None], [mask, size], (batch, length), "int32")
+        mask = _computed(
+            site,
+            lambda ends, n: np.arange(n[0]) < ends[:, None],
+            [mask, size],
+            (batch, length),
+            "int32",
+        )
     shape = (batch, 1, mask.shape[1] if mask.rank == 3 else 1, length)
     offsets = _computed(
-        site, lambda m: np.where(m > 0, 0, penalty).reshape(len(m), 1, -1, m.shape[-1]), [mask], shape, "float32"
+        site,
+        lambda m: np.where(m > 0, 0, penalty).reshape(len(m), 1, -1, m.shape[-1]),
+        [mask],
+        shape,
+        "float32",
     )
     return _plus(site, offsets, bias_slot)
 
 
 def _thirds(site: Site, packed: Value, widths: Sequence[int]) -> list[Value]:
-    parts = [Value(f"{packed.name}#{i}", (*packed.shape[:-1], n), packed.dtype) for i, n in enumerate(widths)]
+    parts = [
+        Value(f"{packed.name}#{i}", (*packed.shape[:-1], n), packed.dtype)
+        for i, n in enumerate(widths)
+    ]
     site.build.add("split", [packed], parts, {"dim": packed.rank - 1, "sizes": list(widths)})
     return parts
 
@@ -178,7 +205,12 @@ def _attention(site: Site) -> None:
         counts = ["q_num_heads", "kv_num_heads", "kv_num_heads"]
         _attend(site, site.tensors(range(3)), counts, site.optional(3), causal)
         return
-    site.emit("attention", site.tensors(), scale=site.attrs.get("scale", query.shape[-1] ** -0.5), causal=causal)
+    site.emit(
+        "attention",
+        site.tensors(),
+        scale=site.attrs.get("scale", query.shape[-1] ** -0.5),
+        causal=causal,
+    )
     for name, slot in (("q_num_heads", 0), ("kv_num_heads", 1)):
         if name in site.attrs:
             site.follow_axes(name, [site.tensor(slot).axis(1)])

@@ -27,7 +27,9 @@ def _centred(site: Site, x: Value, zero: Value | None, dim: int) -> Value:
     if x.dtype not in WHOLE_TYPES:
         raise Unsupported
     whole = site.build.map("Cast", x, dtype="int32", to="float32")
-    return whole if zero is None else site.build.map("Sub", whole, site.build.along(zero, dim, x.rank))
+    return (
+        whole if zero is None else site.build.map("Sub", whole, site.build.along(zero, dim, x.rank))
+    )
 
 
 def _dequantized(site: Site, first: int, dim: int) -> Value:
@@ -42,7 +44,9 @@ def _dequantized(site: Site, first: int, dim: int) -> Value:
 def _quantize(site: Site) -> None:
     if site.attrs.get("block_size"):
         raise Unsupported
-    site.finish(_quantized(site, site.tensor(0), site.tensor(1), site.optional(2), site.output.dtype))
+    site.finish(
+        _quantized(site, site.tensor(0), site.tensor(1), site.optional(2), site.output.dtype)
+    )
 
 
 def _quantize_dynamically(site: Site) -> None:

@@ -69,6 +69,9 @@ class Reader(Builder):
         self.sizes: list[SizeArgument] = []
         self.shape_reads: list[tuple[int, Value, slice]] = []
         self.ragged: set[Value] = set()
+        # A weight that is normalised by its own statistics must be cut alike in each of its reads.
+        self._whole = {n.input[0] for n in model.graph.node if n.op_type.startswith("Reduce")}
+        self._shared: dict[str, Value] = {}
 
     def read(self, lowerings: Mapping[str, Lowering]) -> Graph:
         surgeon = gs.import_onnx(self.model)
@@ -95,6 +98,16 @@ class Reader(Builder):
         if not isinstance(array, np.ndarray):
             return Value(name, (), "sequence")
         return Value(name, array.shape, array.dtype.name)
+
+    def named(self, name: str) -> Value:
+        """A constant is a new value for each read."""
+        if name not in self.stored:
+            return self.values[name]
+        model, held = self.stored[name]
+        value = Value(
+            model.name, model.shape, model.dtype, Constant(held.load, held.source), static=True
+        )
+        return self._shared.setdefault(name, value) if name in self._whole else value
 
     def _store(self, name: str, tensor: onnx.TensorProto) -> None:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name
@@ -130,7 +143,7 @@ class Reader(Builder):
     def _name_uses(self, graph: Graph) -> None:
         read = set(graph.constants)
         self.uses = [use for use in self.uses if use.value in read]
-        counts = Counter(use.value.name for use in self.uses)
+        counts = Counter(value.name for value in {use.value for use in self.uses})
         for value, index, slot in self.uses:
             if counts[value.name] > 1:
                 assert value.constant is not None
@@ -157,18 +170,10 @@ class Site:
         return slot < len(self.proto.input) and bool(self.proto.input[slot])
 
     def _tensor(self, slot: int) -> Value:
-        value = self._named(self.proto.input[slot])
+        value = self.build.named(self.proto.input[slot])
         if value.constant:
             self.build.uses.append(Use(value, self.index, slot))
         return value
-
-    def _named(self, name: str) -> Value:
-        if name not in self.build.stored:
-            return self.build.values[name]
-        model, held = self.build.stored[name]
-        return Value(
-            model.name, model.shape, model.dtype, Constant(held.load, held.source), static=True
-        )
 
     def optional(self, slot: int) -> Value | None:
         return self.tensor(slot) if self.has(slot) else None
@@ -232,7 +237,7 @@ class Site:
         )
 
     def _captured(self, name: str) -> Value:
-        value = self._named(name)
+        value = self.build.named(name)
         if value.constant:  # a subgraph's weights stay as they are, under their names
             value.name = f"{name}@{self.proto.output[0]}"
         return value

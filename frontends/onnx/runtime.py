@@ -73,7 +73,9 @@ class NodeRunner:
     @cached_property
     def _session(self) -> ort.InferenceSession:
         inputs = [
-            onnx.helper.make_tensor_value_info(name, _element_type(value), [None] * value.rank)
+            onnx.helper.make_tensor_value_info(
+                name, _element_type(value), value.shape if value.static else None
+            )
             for name, value in dict(self._operands).items()
         ]
         outputs = [onnx.ValueInfoProto(name=name) for name in self._node.output if name]

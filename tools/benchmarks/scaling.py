@@ -21,13 +21,17 @@ BLOCK_LAYERS, GROWTH, STEM = 15, 32, 64
 USUAL_BLOCKS = 4  # 60 layers of two convolutions each, as in DenseNet-121
 
 
-def dense_network(blocks: int, block_layers: int = BLOCK_LAYERS, growth: int = GROWTH) -> onnx.ModelProto:
+def dense_network(
+    blocks: int, block_layers: int = BLOCK_LAYERS, growth: int = GROWTH
+) -> onnx.ModelProto:
     """In a block, each layer reads the concatenation of all before it."""
     nodes: list[onnx.NodeProto] = []
     weights: list[onnx.TensorProto] = []
 
     def add(op: str, *inputs: str, **attrs: int) -> str:
-        nodes.append(helper.make_node(op, inputs, [f"t{len(nodes)}"], None, None, None, None, **attrs))
+        nodes.append(
+            helper.make_node(op, inputs, [f"t{len(nodes)}"], None, None, None, None, **attrs)
+        )
         return str(nodes[-1].output[0])
 
     def conv(x: str, inputs: int, outputs: int) -> str:
@@ -42,7 +46,10 @@ def dense_network(blocks: int, block_layers: int = BLOCK_LAYERS, growth: int = G
             features.append(conv(conv(x, STEM + layer * growth, growth), growth, growth))
             x = add("Concat", *features, axis=1)
         x = conv(x, STEM + block_layers * growth, STEM)
-    ends = ([helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1, c, 2, 2])] for n, c in (("x", 3), (x, STEM)))
+    ends = (
+        [helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1, c, 2, 2])]
+        for n, c in (("x", 3), (x, STEM))
+    )
     graph = helper.make_graph(nodes, "dense", next(ends), next(ends), weights)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
@@ -50,12 +57,24 @@ def dense_network(blocks: int, block_layers: int = BLOCK_LAYERS, growth: int = G
 @click.command(help=__doc__)
 def main() -> None:
     rows = []
-    shapes = [(USUAL_BLOCKS, BLOCK_LAYERS), (10 * USUAL_BLOCKS, BLOCK_LAYERS), (USUAL_BLOCKS, 10 * BLOCK_LAYERS)]
+    shapes = [
+        (USUAL_BLOCKS, BLOCK_LAYERS),
+        (10 * USUAL_BLOCKS, BLOCK_LAYERS),
+        (USUAL_BLOCKS, 10 * BLOCK_LAYERS),
+    ]
     for blocks, layers in shapes:
         graph = open_model(dense_network(blocks, layers), None, None).source.graph
         edges = sum(len(node.inputs) for node in graph.nodes)
         seconds = min(timeit.repeat(partial(Analysis, graph), number=1, repeat=5))
-        rows.append([f"{blocks} x {layers}", len(graph.nodes), edges, f"{seconds:.3f}", f"{seconds / edges * 1e6:.0f}"])
+        rows.append(
+            [
+                f"{blocks} x {layers}",
+                len(graph.nodes),
+                edges,
+                f"{seconds:.3f}",
+                f"{seconds / edges * 1e6:.0f}",
+            ]
+        )
     click.echo(table(rows, ["blocks x layers", "nodes", "edges", "seconds", "µs an edge"]))
 
 
