@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 	&& "$(abspath $(BIN))/mypy" --config-file secateur/pyproject.toml \
 		--cache-dir "$(CURDIR)/.mypy_cache" secateur/*.py \
 		secateur/compiler secateur/frontends secateur/passes secateur/tools \
-	&& "$(abspath $(BIN))/lint-imports" --config secateur/pyproject.toml --no-cache
+	&& "$(abspath $(BIN))/lint-imports" secateur/pyproject.toml --no-cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

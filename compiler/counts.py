@@ -25,7 +25,7 @@ def _attention(node: Node, inputs: list[Shape], output: Shape) -> int:
 
 def _einsum(node: Node, inputs: list[Shape], output: Shape) -> int:
     operands, _, result = node.attrs["equation"].replace(" ", "").partition("->")
-    summed = {}
+    summed: dict[str, int] = {}
     for term, shape in zip(operands.split(","), inputs, strict=True):
         head, _, tail = term.partition("...")
         summed.update(

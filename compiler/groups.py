@@ -165,7 +165,7 @@ def _describe(groups: list[Group], rules: Mapping[Node, Rule], labels: Labels) -
         return [(groups[i], n) for i, n in zip(indices.tolist(), counts.tolist(), strict=True)]
 
     listed: dict[Group, None] = {}
-    summed = set()
+    summed: dict[int, Axis] = {}
     for node, rule in rules.items():
         for axes, role in ((rule.contracted, "consumers"), (rule.produced, "producers")):
             for group, count in (entry for axis in axes for entry in on(axis)):
@@ -175,8 +175,8 @@ def _describe(groups: list[Group], rules: Mapping[Node, Rule], labels: Labels) -
                 if role == "producers" or not group.pin:
                     listed[group] = None
         if node.is_sum:
-            summed.update({labels.kind(axis): axis for axis in node.output.axes()}.values())
-    for axis in {labels.kind(axis): axis for axis in summed}.values():
+            summed.update((labels.kind(axis), axis) for axis in node.output.axes())
+    for axis in summed.values():
         for group, _ in on(axis):
             group.kind = "stream"
 

@@ -63,7 +63,9 @@ def peek(data: Any) -> tuple[Any, Iterable[Any]]:
     """The first batch, and all batches. A lone array, or a dict of arrays, is one batch."""
     if isinstance(data, Mapping) or hasattr(data, "shape"):
         data = [data]
-    if isinstance(data, str) or not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+    if isinstance(data, str) or (
+        not isinstance(data, Iterable) and not hasattr(data, "__getitem__")
+    ):
         raise InputError(
             f"data must be arrays or an iterable of batches, not {type(data).__name__}"
         )

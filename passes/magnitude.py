@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from string import ascii_letters
+
 import numpy as np
 
 from ..compiler.search import Ranking
@@ -16,11 +18,13 @@ def rank_by_magnitude(job: Job) -> None:
         axes = [axis for axis in value.axes() if analysis.shares(axis)]
         if not axes or value.rank < 2:
             continue
-        array, dims = value.array().astype(np.float32, copy=False), list(range(value.rank))
+        array, letters = value.array().astype(np.float32, copy=False), ascii_letters[: value.rank]
         if value.dtype == "uint8":
             array = array - np.median(array)
         for axis in axes:
-            energy = np.nan_to_num(np.einsum(array, dims, array, dims, [axis.dim]))
+            energy = np.nan_to_num(
+                np.einsum(f"{letters},{letters}->{letters[axis.dim]}", array, array)
+            )
             np.add.at(scores, labels.of(axis), energy / (energy.mean() or 1))
     for group in job.legal:
         ranked = (cell[np.argsort(scores[cell], kind="stable")] for cell in group.cells)

@@ -14,8 +14,8 @@ from ..compiler.report import Change, Report, Width
 from .calibrate import calibrate
 from .compact import remove_dead_units
 from .job import Job
-from .masks import account_for_masks
 from .magnitude import rank_by_magnitude
+from .masks import account_for_masks
 from .parity import check_executor, check_parity, check_unchanged
 from .quality import judge_quality
 from .refit import refit

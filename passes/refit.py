@@ -137,7 +137,7 @@ class _Sweep:
 
     def _branch(self, layer: Node) -> _Branch | None:
         """Only where the way to the sum scales and moves elements, and the skip is already known."""
-        path, value = [], layer.output
+        path, value = list[Node](), layer.output
         while node := self.graph.only_reader(value):
             others = [operand for operand in node.operands if operand is not value]
             if not all(self._known_before(operand, layer) for operand in others):
@@ -147,7 +147,7 @@ class _Sweep:
             is_affine = node.op in ("batch_norm", "reshape", "transpose") or node.computes(
                 "Add", "Cast", "Identity", "Mul"
             )
-            if not is_affine or not others and len(node.inputs) > 1:
+            if not is_affine or (not others and len(node.inputs) > 1):
                 break
             if any(v.varies for v in others) or node.output.size != value.size:
                 break

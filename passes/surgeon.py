@@ -103,7 +103,8 @@ class _Reader:
             return np.zeros(len(units))
         weight = self.weight[columns]
         blocks = self.inverse[columns[:, :, None], columns[:, None, :]]
-        return torch.linalg.solve(blocks, weight @ weight.mT).diagonal(0, 1, 2).sum(1).numpy() / 2
+        solved: Tensor = torch.linalg.solve(blocks, weight @ weight.mT)
+        return solved.diagonal(0, 1, 2).sum(1).numpy() / 2
 
     def remove(self, units: list[Array]) -> float:
         """Refit the rest, and return the loss."""

@@ -1,6 +1,7 @@
 """Helpers that go through torch and ONNX Runtime alone, so that they can serve as oracles."""
 
 import io
+import itertools
 import math
 import warnings
 
@@ -8,11 +9,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import secateur
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
-
-import secateur
 
 EXPORTERS = ["legacy", "dynamo"]
 FRONT_ENDS = ["torch", *EXPORTERS]
@@ -99,11 +99,7 @@ def randomised(model):
 
 
 def mlp(*widths):
-    layers = [
-        part
-        for pair in zip(widths, widths[1:], strict=False)
-        for part in (nn.Linear(*pair), nn.ReLU())
-    ]
+    layers = [part for pair in itertools.pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1]).eval()
 
 

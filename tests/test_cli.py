@@ -5,12 +5,11 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import secateur
 import torch
 from click.testing import CliRunner
-from support import assert_same, export, mlp, run, weight_shapes
-
-import secateur
 from secateur.tools.cli import main
+from support import assert_same, export, mlp, run, weight_shapes
 
 FACTORY = """
 import torch

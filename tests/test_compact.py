@@ -1,16 +1,15 @@
 """Mask-to-shape. The oracle is the masked model itself, on fresh inputs of another size."""
 
 import pytest
+import secateur
 import torch
 import torch.nn.functional as F
 from architectures import transformer
 from hard_cases import CASES
+from secateur.tools.text import summary
 from support import FRONT_ENDS, Formula, assert_same, export, mlp, randomised, run, weight_shapes
 from torch import nn
 from torch.nn.utils import parametrize, prune
-
-import secateur
-from secateur.tools.text import summary
 
 BOTH = pytest.mark.parametrize("front_end", ["torch", "legacy"])
 IMAGE, OTHER_IMAGE = (2, 3, 8, 8), (3, 3, 11, 9)

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
+import secateur
 import torch
 import torch.nn.functional as F
+from secateur import InputError, Keep, Plan
 from support import FRONT_ENDS, Formula, assert_same, export, halve, mlp, randomised, run, through
 from torch import nn
-
-import secateur
-from secateur import InputError, Keep, Plan
 
 
 def widths(result):

@@ -1,13 +1,12 @@
 import pytest
+import secateur
 import torch
 import torch.nn.functional as F
 from hard_cases import CASES
-from support import FRONT_ENDS, Formula, assert_same, halve, mlp, run, through
-from torch import nn
-
-import secateur
 from secateur.compiler.rules import describe
 from secateur.tools.benchmarks.scaling import dense_network
+from support import FRONT_ENDS, Formula, assert_same, halve, mlp, run, through
+from torch import nn
 
 RULES = [
     (nn.Linear(4, 6), (2, 4), "ab,cb,c->ac; contracted b"),

@@ -1,11 +1,10 @@
 import copy
 
 import pytest
+import secateur
 import torch
 from hard_cases import CASES, CHANGES_STATISTICS
 from support import EXPORTERS, assert_same, export, halve, run, weight_shapes
-
-import secateur
 
 
 @pytest.mark.parametrize("name", CASES)

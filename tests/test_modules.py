@@ -1,14 +1,13 @@
 """What a torch user gets back."""
 
 import pytest
+import secateur
 import torch
 import torch.nn.functional as F
 from hard_cases import CASES
+from secateur import InputError
 from support import Formula, assert_same, halve, mlp, randomised, run
 from torch import fx, nn
-
-import secateur
-from secateur import InputError
 
 
 class Attention(nn.Module):

@@ -5,12 +5,15 @@ import onnx
 import onnx.parser
 import onnxruntime
 import pytest
+import secateur
 import torch
 from architectures import transformer
 from hard_cases import CASES
 from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.transformers import float16, optimizer
+from secateur import InputError
+from secateur.frontends.onnx import storage
 from support import (
     Formula,
     Positional,
@@ -23,10 +26,6 @@ from support import (
     weight_shapes,
 )
 from torch import nn
-
-import secateur
-from secateur import InputError
-from secateur.frontends.onnx import storage
 
 
 def parsed(text, opset=17, ir_version=8, **shapes):
@@ -290,10 +289,10 @@ def test_fused_convolutions_and_products(tmp_path):
 def test_fused_transformer_ops(attention):
     packed = attention.startswith("Attention")
     source = parsed(
-        """g (int32[B,T] ids, int32[B,T] mask) => (float[B,T,3] y) {
+        """g (int32[B,T] ids, int32[B,T] mask) => (float[B,T,3] y) {{
             e, lengths = com.microsoft.EmbedLayerNormalization(ids, mask, words, places, kinds, g0, b0, mask)
-            %s
-            mixed = com.microsoft.%s
+            {}
+            mixed = com.microsoft.{}
             out = MatMul(mixed, proj)
             n, , , sum = com.microsoft.SkipLayerNormalization(out, e, g1, b1, proj_bias)
             wide = MatMul(n, up)
@@ -301,8 +300,7 @@ def test_fused_transformer_ops(attention):
             narrow = MatMul(active, down)
             last = com.microsoft.SkipSimplifiedLayerNormalization(narrow, sum, g2)
             y = MatMul(last, head)
-        }"""
-        % ("" if packed else "q = MatMul(e, wq) k = MatMul(e, wk) v = MatMul(e, wv)", attention),
+        }}""".format("" if packed else "q = MatMul(e, wq) k = MatMul(e, wk) v = MatMul(e, wv)", attention),
         words=(20, 16), places=(300, 16), kinds=(2, 16), qkv_bias=(96,), proj=(32, 16),
         up=(16, 40), up_bias=(40,), down=(40, 16), head=(16, 3),
         **({"qkv": (16, 96)} if packed else dict.fromkeys(["wq", "wk", "wv"], (16, 32))),

@@ -1,16 +1,15 @@
 """Corrupted rules and patches must fail the parity check."""
 
 import pytest
+import secateur
 import torch
 from hard_cases import CASES
-from support import Formula, halve, mlp, through
-from torch import nn
-
-import secateur
 from secateur.compiler import couplings
 from secateur.compiler.cut import Cut
 from secateur.compiler.execute import ops
 from secateur.compiler.rules import Segment
+from support import Formula, halve, mlp, through
+from torch import nn
 
 pytestmark = pytest.mark.parametrize("front_end", ["torch", "legacy"])
 

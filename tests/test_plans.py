@@ -2,12 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
+import secateur
 import torch
 from hard_cases import CASES
-from support import assert_same, export, halve, mlp, run
-
-import secateur
 from secateur import InputError, Keep, Plan
+from support import assert_same, export, halve, mlp, run
 
 X = torch.arange(12.0).view(2, 6) / 12
 

@@ -1,13 +1,12 @@
 """Random graphs from the rule vocabulary, through both front ends."""
 
+import secateur
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import Formula, assert_same, export, halve, randomised, run, weight_count
 from torch import nn
-
-import secateur
 
 SIDE = 4
 

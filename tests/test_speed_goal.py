@@ -5,12 +5,9 @@ import math
 
 import numpy as np
 import pytest
+import secateur
 import torch
 from hard_cases import CASES
-from support import export, mlp, weight_count
-from torch import nn
-
-import secateur
 from secateur.compiler.cost import CostModel
 from secateur.compiler.kernels import find_regions
 from secateur.compiler.lut import Lut
@@ -18,6 +15,8 @@ from secateur.compiler.progress import Progress
 from secateur.compiler.report import Latency, Timing
 from secateur.compiler.search import Ranking, search_widths
 from secateur.frontends.targets.ort import OrtCpu
+from support import export, mlp, weight_count
+from torch import nn
 
 WIDTHS = (32, 256, 256, 128, 10)
 

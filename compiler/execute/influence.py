@@ -8,7 +8,7 @@ positive exactly where an element may reach an output. One pass each way is the 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -129,7 +129,7 @@ class Influence:
         if not all(value.static for value in node.inputs[1:]):
             return None
         x, weight = shadows[0], self._nonzero(node.inputs[1])
-        if is_padded(node) or node.attrs.get("transposed") and node.op == "conv":
+        if is_padded(node) or (node.attrs.get("transposed") and node.op == "conv"):
             x = x + self._nonzero(node.inputs[0])  # a constant comes out different at the borders
         y = OPS[node.op](x, weight, **node.attrs)
         return y, y
@@ -207,7 +207,7 @@ class Influence:
         used = self._nonzero(table).amax(0)
         return used * torch.stack([shadow.sum() for shadow in shadows[1:]]).sum(), used
 
-    _RULES: dict[str, Callable[[Influence, Node, list[Tensor]], tuple[Tensor, Tensor] | None]] = {
+    _RULES: ClassVar[dict[str, Callable[..., tuple[Tensor, Tensor] | None]]] = {
         "attention": _attention,
         "axiswise": _spread,
         "batch_norm": _batch_norm,

@@ -54,7 +54,7 @@ class Layer:
         """The layer's output, had it this matrix and bias."""
         weight = self.weight(matrix)
         y: Tensor = OPS[self.node.op](x.flatten(0, 1), weight, bias, **self.node.attrs)
-        return y.unflatten(0, x.shape[:2])
+        return y.reshape(*x.shape[:2], *y.shape[1:])
 
     def _channels_last(self, y: Tensor) -> Tensor:
         return y.movedim(2, -1) if self.is_conv else y

@@ -117,7 +117,8 @@ def _pool(
             y = y / average(pad(torch.ones_like(x[:1, :1]), pads), kernel, strides, ceil_mode=ceil)
     # A window that starts in the trailing padding does not count.
     starts = zip(x.shape[2:], pads, strides, strict=True)
-    return y[(..., *(slice(-(-(n + a) // step)) for n, (a, _), step in starts))]
+    windows = [slice(-(-(n + before) // step)) for n, (before, _), step in starts]
+    return y[:, :, *windows]
 
 
 def _axiswise(x: Tensor, *, fn: str, dims: Ints, **window: Any) -> Tensor:

@@ -24,7 +24,7 @@ class Slot:
     @classmethod
     def of(cls, executor: Executor, value: Value) -> Slot | None:
         """None if the value is computed, or if anything else reads it."""
-        graph, path, stored = executor.analysis.graph, [], value
+        graph, path, stored = executor.analysis.graph, list[Node](), value
         while stored.static and stored.is_float and graph.only_reader(stored):
             if stored.constant:
                 usable = stored.is_stored and not stored.constant.shared

@@ -143,7 +143,7 @@ def _score_offsets(site: Site, key: Value, mask_slot: int, bias_slot: int) -> Va
     if not site.has(mask_slot):
         return site.optional(bias_slot)
     mask, (batch, length, _) = site.tensor(mask_slot), key.shape
-    if mask.rank > 3 or mask.rank == 1 and mask.shape != (batch,):
+    if mask.rank > 3 or (mask.rank == 1 and mask.shape != (batch,)):
         raise Unsupported
     penalty = site.attrs.get("mask_filter_value", -10000.0)
     if mask.rank == 1:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from ...compiler.graph import Value
 from ...compiler.builder import Unsupported
+from ...compiler.graph import Value
 from .reader import Lowering, Site
 
 ELEMENTWISE = """Abs Acos Add And Asin Atan Ceil Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater
@@ -47,7 +48,7 @@ def _dropout(site: Site) -> None:
         site.finish(site.build.map("Equal", site.output, site.output), 1)
 
 
-def window(site: Site, kernel: tuple[int, ...]) -> dict[str, object]:
+def window(site: Site, kernel: tuple[int, ...]) -> dict[str, Any]:
     """The strides, dilations and pads of a convolution or a pool."""
     rank, mode = len(kernel), site.attrs.get("auto_pad", "NOTSET")
     strides = tuple(site.attrs.get("strides", [1] * rank))
@@ -125,7 +126,7 @@ def _lp_norm(site: Site) -> None:
 
 def _reduce(site: Site) -> None:
     x, dims = site.tensor(0), site.ints(1, "axes")
-    if not dims and site.attrs.get("noop_with_empty_axes") or not x.is_float or not x.rank:
+    if (not dims and site.attrs.get("noop_with_empty_axes")) or not x.is_float or not x.rank:
         raise Unsupported
     keep = bool(site.attrs.get("keepdims", 1))
     site.finish(site.build.reduce(site.op.removeprefix("Reduce"), x, dims or range(x.rank), keep))
@@ -158,7 +159,7 @@ def _softmax(site: Site) -> None:
 
 
 def _recurrent(site: Site) -> None:
-    x, w, r = site.tensors(range(3))
+    _x, w, r = site.tensors(range(3))
     hidden = r.shape[2]
     # The bias, the initial states and the peepholes; operand 4 holds sequence lengths.
     stacked = [w.axis(1), r.axis(1), r.axis(2)]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ...compiler.builder import Unsupported
 from ...compiler.cut import Cut, follow_bounds, follow_sizes, kept_margins
 from ...compiler.graph import Array, Attrs
-from ...compiler.builder import Unsupported
 from .reader import Lowering, Site
 
 PAD_MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "circular"}

@@ -126,9 +126,7 @@ class Patch:
         """Let whatever reads a Shape go on seeing the source's sizes."""
         name, before, after = shape.output[0], np.array(old, np.int64), np.array(new, np.int64)
         for reader, anchor in list(self._readers[name]):
-            if not self._probe(name)[1].any():
-                replacement = self._constant(name, before)
-            elif (
+            if not self._probe(name)[1].any() or (
                 reader is anchor
                 and reader.op_type in ("Gather", "Slice")
                 and not self._probe(reader.output[0])[1].any()
@@ -158,7 +156,7 @@ class Patch:
                 value.constant.source,
                 np.asarray(weights[value], value.dtype, order="C"),
             )
-            digest = hashlib.sha256(array.view(np.uint8)).digest() if "@" in value.name else None
+            digest = hashlib.sha256(array.tobytes()).digest() if "@" in value.name else None
             if (key := (source, array.shape, digest)) not in names:
                 names[key] = self._constant(source, array)
                 origins[names[key]] = source

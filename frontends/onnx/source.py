@@ -19,9 +19,9 @@ from ...compiler.errors import InputError, first_line
 from ...compiler.graph import Array, Feeds, Node, Shape, Value
 from ...compiler.plan import Origin
 from .inputs import candidate_examples, declared_inputs, other_sizes
+from .lower_fused import FUSED
 from .lower_layers import LAYERS
 from .lower_movement import MOVEMENT
-from .lower_fused import FUSED
 from .lower_quantized import QUANTIZED
 from .patch import Patch
 from .reader import Reader, captured_names
@@ -104,12 +104,10 @@ class OnnxSource:
     def _first_run(self, given: Feeds, shapes: Mapping[str, Shape]) -> tuple[Feeds, dict[str, Any]]:
         """Shape inference gives up on computed shapes, so every tensor's shape comes from a run."""
         weights = {tensor.name for tensor in self._model.graph.initializer}
-        names = []
+        names: list[str] = []
         for node in self._model.graph.node:
-            if (
-                node.op_type == "Constant"
-                or node.op_type == "Identity"
-                and node.input[0] in weights
+            if node.op_type == "Constant" or (
+                node.op_type == "Identity" and node.input[0] in weights
             ):
                 weights.update(node.output)
             else:

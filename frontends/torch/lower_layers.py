@@ -153,7 +153,7 @@ def _extreme(site: Site, fn: str) -> None:
 
 def _vector_norm(site: Site) -> None:
     order = site.arg("ord", site.arg("p"))
-    if order not in (1, 2) or site.op == "linalg_norm" and len(site.arg("dim") or "ij") > 1:
+    if order not in (1, 2) or (site.op == "linalg_norm" and len(site.arg("dim") or "ij") > 1):
         raise Unsupported
     site.finish(_reduced(site, f"L{int(order)}"))
 
@@ -170,10 +170,8 @@ def _spread(site: Site) -> None:
 def _pool(site: Site, rank: int) -> None:
     x, fn = site.tensor(0), "MaxPool" if "max" in site.op else "AveragePool"
     dims = list(range(x.rank - rank, x.rank))
-    if len(site.outputs) > 1:
-        if set(site.output.shape[-rank:]) != {1} or "adaptive" not in site.op:
-            site.native("axiswise", [site.raw(0)], fn=fn, dims=dims)
-            return
+    if any(user.users and user.args[1] for user in site.node.users if len(site.outputs) > 1):
+        raise Unsupported  # its indices are read
     if "adaptive" not in site.op:
         kernel = _each_axis(site.arg("kernel_size"), rank)
         strides = _each_axis(site.arg("stride") or kernel, rank)
@@ -200,7 +198,7 @@ def _attention(site: Site) -> None:
 
 
 def _recurrent(site: Site) -> None:
-    if site.raw("batch_sizes") is not None or site.arg("train") and site.arg("dropout"):
+    if site.raw("batch_sizes") is not None or (site.arg("train") and site.arg("dropout")):
         raise Unsupported
     weights, each = site.tensors(2), 4 if site.arg("has_biases") else 2
     directions = 2 if site.arg("bidirectional") else 1

@@ -183,7 +183,7 @@ class Site:
         """Emit an op that torch itself runs. Its rule sees those of `inputs` that are tensors."""
         seen = [node for node in pytree.tree_leaves(list(inputs)) if is_tensor(node)]
         rest = [n for n in self.node.all_input_nodes if n not in seen and n in self.build.values]
-        function = _STRIDE_FREE.get(self._function, self._function)
+        function: Any = _STRIDE_FREE.get(self._function, self._function)
         args, kwargs, captured = self.node.args, self.node.kwargs, self.build.captured
 
         def run(*tensors: Tensor) -> Any:

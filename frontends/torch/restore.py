@@ -108,7 +108,7 @@ class Restorer:
             self._found[path] |= {k: v for k, v in sizes.items() if v != getattr(module, k)}
             set_attributes(model, {path: self._found[path]})
             if not sizes or isinstance(module, nn.MultiheadAttention):
-                module.forward = partial(self._watched, path, module, module.forward)  # type: ignore[method-assign]
+                module.forward = partial(self._watched, path, module, module.forward)
         with suppress(Exception):  # `_faults` has the cause, and the run below has the last word
             call.run(model)
         needed = {path: values for path, values in self._found.items() if values}

@@ -8,8 +8,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import onnx
 import torch
+from onnx import ModelProto
 from torch import Tensor, fx, nn
 
 from ...compiler.analysis import Analysis
@@ -206,13 +206,13 @@ class EmittedModule:
         return [as_array(t) for t in self.source.call.fed(feeds).run(self._build(self._contents))]
 
     @cached_property
-    def _exported(self) -> onnx.ModelProto:
+    def _exported(self) -> ModelProto:
         return checked_export(self._build(self._contents), self.source.call)
 
-    def onnx(self) -> onnx.ModelProto:
+    def onnx(self) -> ModelProto:
         return self._exported
 
-    def current_onnx(self) -> onnx.ModelProto:
+    def current_onnx(self) -> ModelProto:
         """The bytes that were timed, unless the user has trained `model` since."""
         if "_exported" in vars(self) and weights_hash(self.model) == self._weights_at_birth:
             return self._exported
@@ -224,7 +224,7 @@ def _identity(tensor: Tensor) -> Any:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def checked_export(module: nn.Module, call: Call) -> onnx.ModelProto:
+def checked_export(module: nn.Module, call: Call) -> ModelProto:
     """The module as ONNX, after seeing that ONNX Runtime gets the module's outputs from it."""
     model = export_onnx(module, call)
     try:
