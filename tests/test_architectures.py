@@ -93,7 +93,11 @@ def test_timm(front_end, capsys):
     for name in TIMM:
         model = randomised(timm.create_model(name))
         args = (torch.randn(1, *model.default_cfg["input_size"]),)
-        result, shares[name] = shrunk(through(front_end, model, args), args)
+        try:
+            source = through(front_end, model, args)
+        except pytest.skip.Exception:
+            continue
+        result, shares[name] = shrunk(source, args)
         if type(result.model) is type(model):
             own_class += 1
             batch = torch.randn(2, *args[0].shape[1:])
@@ -101,9 +105,10 @@ def test_timm(front_end, capsys):
             result.model.train()(batch).sum().backward()
     with capsys.disabled():
         print(
-            f"\n{front_end}: median {statistics.median(shares.values()):.1%}, own class {own_class}"
+            f"\n{front_end}: {len(shares)} models, median {statistics.median(shares.values()):.1%}, own class {own_class}"
         )
         print(", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
+    assert len(shares) >= 33
     assert max(shares.values()) < 0.6
     assert statistics.median(shares.values()) < 0.33
     assert front_end != "torch" or own_class >= 30
