@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from .compiler.errors import GoalError, InputError, ParityError, SecateurError
     from .compiler.groups import Group
     from .compiler.plan import Keep, Plan
+    from .compiler.protocols import Target
     from .compiler.report import Report
+    from .latency import Lut, bench
     from .result import Result
 
 __all__ = [
@@ -18,13 +20,16 @@ __all__ = [
     "Group",
     "InputError",
     "Keep",
+    "Lut",
     "ParityError",
     "Plan",
     "Report",
     "Result",
     "SecateurError",
+    "Target",
     "analyze",
     "apply",
+    "bench",
     "compact",
     "compile",
     "load",
@@ -35,6 +40,8 @@ _HOMES = {
     "Group": ".compiler.groups",
     "Report": ".compiler.report",
     "Result": ".result",
+    "Target": ".compiler.protocols",
+    **dict.fromkeys(["Lut", "bench"], ".latency"),
     **dict.fromkeys(["Keep", "Plan"], ".compiler.plan"),
     **dict.fromkeys(
         ["GoalError", "InputError", "ParityError", "SecateurError"], ".compiler.errors"

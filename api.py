@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .compiler.analysis import Analysis
+from .compiler.cost import Choice
 from .compiler.cut import Cut
 from .compiler.errors import InputError
 from .compiler.goal import Goal
@@ -16,8 +17,9 @@ from .compiler.plan import Bake, Plan
 from .compiler.progress import Progress
 from .compiler.protocols import Target
 from .compiler.report import Report
+from .compiler.tiles import aligned_steps
 from .frontends.opening import InputShapes, Opened, open_model
-from .frontends.targets.registry import find_target
+from .latency import Lut
 from .result import Result
 
 if TYPE_CHECKING:
@@ -44,8 +46,11 @@ def compile(
     input_shapes: InputShapes | None = None,
     target: str | Target = "ort-cpu",
     threads: int = 1,
+    dtype: str = "fp32",
+    lut: Lut | str | Path | None = None,
     align: int | None = None,
     keep: str | Sequence[str] = (),
+    keep_gates: bool = False,
     keep_class: bool = False,
     measure: bool = True,
     seed: int = 0,
@@ -56,8 +61,9 @@ def compile(
     Give one of `speedup`, `latency_ms` (both need `data`) and `ratio`. docs/library.md describes
     every argument.
     """
-    goal, runtime = Goal(speedup, latency_ms, ratio), find_target(target, threads)
+    goal = Goal(speedup, latency_ms, ratio)
     goal.require_data(data)
+    table = lut if isinstance(lut, Lut) else Lut.load(lut) if lut else Lut(target, threads, dtype)
     _check_alignment(align)
 
     from .passes.job import Job
@@ -67,14 +73,17 @@ def compile(
     opened = open_model(model, example_inputs, input_shapes, data, seed)
     read = time.perf_counter()
     analysis = Analysis(opened.source.graph)
+    kept = _kept_groups(analysis, keep)
     job = Job(
         opened.source,
         analysis,
-        runtime,
+        table,
         Cut(analysis),
         goal,
-        _legal_steps(analysis, align or runtime.tile, keep),
+        _legal_steps(analysis, table, align, kept),
         opened.samples,
+        kept={node for group in kept for node in group.producers},
+        rewrite_gates=not keep_gates,
         keep_class=keep_class,
         measure=measure,
         seed=seed,
@@ -96,7 +105,7 @@ def compact(
     measure: bool = True,
 ) -> Result:
     """Remove the channels and heads that masks have made dead. The outputs stay the same."""
-    runtime = find_target(target, threads)
+    table = Lut(target, threads)
     _check_alignment(align)
 
     from .passes.job import Job
@@ -104,8 +113,8 @@ def compact(
 
     opened = open_model(model, example_inputs, input_shapes, bake=True)
     analysis = Analysis(opened.source.graph)
-    legal = _legal_steps(analysis, align or runtime.tile, keep)
-    job = Job(opened.source, analysis, runtime, Cut(analysis), legal=legal, measure=measure)
+    legal = _legal_steps(analysis, table, align, _kept_groups(analysis, keep))
+    job = Job(opened.source, analysis, table, Cut(analysis), legal=legal, measure=measure)
     return _result(opened, job, compact_job(job), baked=True)
 
 
@@ -142,7 +151,7 @@ def apply(
     job = Job(
         opened.source,
         analysis,
-        find_target(target, threads),
+        Lut(target, threads),
         cut,
         refitted=refitted,
         measure=measure,
@@ -162,13 +171,19 @@ def _check_alignment(align: int | None) -> None:
         raise InputError(f"the alignment must be at least 1, not {align}")
 
 
-def _legal_steps(
-    analysis: Analysis, align: int, keep: str | Sequence[str]
-) -> dict[Group, list[int]]:
+def _kept_groups(analysis: Analysis, keep: str | Sequence[str]) -> set[Group]:
     patterns = [keep] if isinstance(keep, str) else keep
-    kept = {group for pattern in patterns for group in analysis.matching(pattern)}
-    legal = {group: group.legal_steps(align) for group in analysis.prunable if group not in kept}
-    return {group: steps for group, steps in legal.items() if len(steps) > 1}
+    return {group for pattern in patterns for group in analysis.matching(pattern)}
+
+
+def _legal_steps(
+    analysis: Analysis, lut: Lut, align: int | None, kept: set[Group]
+) -> dict[Choice, list[int]]:
+    if align is None:
+        legal = aligned_steps(analysis, lut)
+    else:
+        legal = {g: g.legal_steps([(span, align) for span in g.spans]) for g in analysis.prunable}
+    return {group: steps for group, steps in legal.items() if len(steps) > 1 and group not in kept}
 
 
 def _result(opened: Opened, job: Job, report: Report, baked: bool = False) -> Result:

@@ -9,6 +9,7 @@ from functools import cached_property
 import networkx as nx
 import numpy as np
 
+from .barriers import Barrier, find_barriers
 from .couplings import COUPLINGS
 from .errors import InputError
 from .graph import Axis, Graph, Node
@@ -39,6 +40,10 @@ class Analysis:
             pairs = zip(owners.tolist(), counts.tolist(), strict=True)
             self._shares[kind] = {self.prunable[owner]: n for owner, n in pairs if owner >= 0}
         return self._shares[kind]
+
+    @cached_property
+    def barriers(self) -> list[Barrier]:
+        return find_barriers(self.graph)
 
     @property
     def unknown_ops(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 
 from .analysis import Analysis
@@ -50,11 +50,11 @@ MACS: dict[str, Callable[[Node, list[Shape], Shape], int]] = {
 }
 
 
-def count_macs(cut: Cut) -> int:
+def count_macs(cut: Cut, nodes: Sequence[Node] | None = None) -> int:
     return sum(
         MACS[node.op](node, [cut.shape(value) for value in node.inputs], cut.shape(node.output))
-        for node in cut.analysis.graph.nodes
-        if node.op in MACS and node.output.varies
+        for node in nodes or cut.analysis.graph.nodes
+        if node.op in MACS and node.output.varies and node not in cut.dropped
     )
 
 
@@ -66,7 +66,10 @@ def _parameters(graph: Graph) -> list[Value]:
 def count_parameters(cut: Cut) -> int:
     """A tensor with several readers counts once for each way in which it is sliced."""
     sizes = {}
-    for value in _parameters(cut.analysis.graph):
+    graph = cut.analysis.graph
+    for value in _parameters(graph):
+        if cut.dropped.issuperset(graph.readers[value]):
+            continue
         kept = (cut.kept(axis) for axis in value.axes())
         slicing = tuple(b"" if positions is None else positions.tobytes() for positions in kept)
         sizes[value.constant and value.constant.source, slicing] = prod(cut.shape(value))

@@ -1,4 +1,4 @@
-"""A choice of units to remove, and what it does to every tensor and size."""
+"""A choice of units and gates to remove, and what it does to every tensor and size."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .analysis import Analysis
+from .barriers import Barrier
 from .graph import Array, Axis, Shape, Value
 from .groups import Group
 
@@ -15,12 +16,21 @@ Weights = Mapping[Value, Array]
 
 
 class Cut:
-    def __init__(self, analysis: Analysis, removed: Iterable[Array] = ()) -> None:
-        self.analysis = analysis
+    def __init__(
+        self, analysis: Analysis, removed: Iterable[Array] = (), gates: Iterable[Barrier] = ()
+    ) -> None:
+        self.analysis, self.gates = analysis, list(gates)
+        # A removed gate's product stands for its features, and the rest of it is dropped.
+        self.bypassed = {gate.nodes[-1]: gate.features for gate in self.gates}
+        self.dropped = {node for gate in self.gates for node in gate.nodes[:-1]}
         self.removed = np.zeros(analysis.labels.count, bool)
         for units in removed:
             self.removed[units] = True
         self._kept: dict[int, Array | None] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.gates and not self.removed.any()
 
     def kept(self, axis: Axis) -> Array | None:
         """The positions of an axis that stay, or None if all do."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import gcd
 
@@ -55,13 +55,16 @@ class Group:
         """That many steps' worth of units, for when it does not matter which."""
         return np.concatenate([cell[: len(cell) // self.steps * steps] for cell in self.cells])
 
-    def legal_steps(self, align: int) -> list[int]:
-        """The numbers of steps that it may keep, ascending: all, or those that fill whole tiles."""
+    def legal_steps(self, tiles: Collection[tuple[int, int]]) -> list[int]:
+        """The numbers of steps that it may keep, ascending: all, or those that fill whole tiles.
+
+        `tiles` pairs the channels that it has in some kernel with the multiple wanted there.
+        """
         steps = self.steps
         aligned = [
             kept
             for kept in range(1, steps)
-            if all(span * kept // steps % align == 0 for span in self.spans)
+            if all(span * kept // steps % tile == 0 for span, tile in tiles)
         ]
         return [*aligned, steps]
 

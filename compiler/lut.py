@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
+import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
-from pydantic import NonNegativeFloat
+from pydantic import PositiveFloat
 
 from .errors import InputError
 from .files import staged
@@ -21,57 +22,117 @@ from .plan import Record, read_record
 from .progress import Progress
 from .protocols import Target
 
+# Kernels are timed in batches, taking turns, so each finds the cache as cold as inside a model.
+BATCH_KERNELS = 24
+# A batch is timed again if its kernels' upper quartiles are this far above their lower ones.
+CALM_SPREAD = 0.12
+MOST_ATTEMPTS = 3
+# Below a profiler's resolution, a kernel still takes some time.
+LEAST_MILLISECONDS = 1e-4
+
 
 class _LutFile(Record):
     format: Literal["secateur-lut"]
     version: Literal[1]
     fingerprint: dict[str, str]
-    milliseconds: dict[str, NonNegativeFloat]
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:20]
+    milliseconds: dict[str, PositiveFloat]
 
 
 def _key(kernel: Kernel) -> str:
-    return f"{kernel[0].op}:{_digest(json.dumps(kernel, default=str))}"
+    return json.dumps(kernel, separators=(",", ":"), default=str)
 
 
 class Lut:
+    """With a target, it measures what it lacks. One that was loaded holds another device's times."""
+
     def __init__(self, target: Target) -> None:
-        self.target = target
-        self._fingerprint = target.fingerprint()
+        self.target: Target | None = target
+        self.fingerprint = target.fingerprint()
         folder = Path(os.environ.get("SECATEUR_CACHE") or user_cache_path("secateur"))
-        self.path = folder / f"{target.name}-{_digest(json.dumps(self._fingerprint))}.lut"
-        self._milliseconds = self._read()
+        digest = hashlib.sha256(json.dumps(self.fingerprint).encode()).hexdigest()[:16]
+        self._cache = folder / f"{target.name}-{digest}.lut"
+        self._milliseconds = self._cached()
+        self._used: set[str] = set()
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        record, lut = read_record(_LutFile, Path(path), "latency table"), cls.__new__(cls)
+        lut.target, lut.fingerprint = None, record.fingerprint
+        lut._milliseconds, lut._used = dict(record.milliseconds), set(record.milliseconds)
+        return lut
+
+    def save(self, path: str | Path, *, force: bool = False) -> None:
+        """Write the times that were asked for. A table of the same device there is extended."""
+        path, times = Path(path), {key: self._milliseconds[key] for key in sorted(self._used)}
+        with suppress(InputError):
+            if (old := self.load(path)).fingerprint == self.fingerprint:
+                times, force = old._milliseconds | times, True
+        self._write(path, times, force)
 
     def prices(self, families: Sequence[Sequence[Kernel]], progress: Progress) -> list[list[float]]:
-        """Times in milliseconds. What a family lacks is measured together, under the same noise."""
-        keyed = [{_key(kernel): kernel for kernel in family} for family in families]
-        lacking = {tuple(f): f for f in keyed if not f.keys() <= self._milliseconds.keys()}
-        try:
-            for family in progress(lacking.values(), "Measuring kernels") if lacking else ():
-                times = self.target.time_kernels(list(family.values()))
-                self._milliseconds.update(zip(family, times, strict=True))
-        finally:
-            if lacking:
-                self._write()
-        return [[self._milliseconds[_key(kernel)] for kernel in family] for family in families]
+        """Times in milliseconds. A family is measured together, under the same noise."""
+        keys = [[_key(kernel) for kernel in family] for family in families]
+        lacking = {
+            tuple(own): dict(zip(own, family, strict=True))
+            for own, family in zip(keys, families, strict=True)
+            if any(key not in self._milliseconds for key in own)
+        }
+        if lacking:
+            self._measure(list(lacking.values()), progress)
+        self._used.update(key for own in keys for key in own)
+        return [[self._milliseconds[key] for key in own] for own in keys]
 
-    def _read(self) -> dict[str, float]:
+    def _measure(self, families: list[dict[str, Kernel]], progress: Progress) -> None:
+        if self.target is None:
+            step = next(
+                k for f in families for key, k in f.items() if key not in self._milliseconds
+            )[0]
+            raise InputError(
+                f"the latency table has no time for a {step.op} with output {list(step.shape)}; "
+                "run `secateur profile` on the device with this model and input shape"
+            )
+        calm: dict[str, float] = {}
         try:
-            return dict(read_record(_LutFile, self.path, "latency table").milliseconds)
+            for batch in progress(list(_batches(families)), "Measuring kernels"):
+                times, was_calm = _time_calmly(self.target, list(batch.values()))
+                measured = dict(zip(batch, times, strict=True))
+                self._milliseconds |= measured
+                calm |= measured if was_calm else {}  # a noisy time serves this compile only
+        finally:
+            with suppress(OSError, InputError):  # a read-only cache only costs time
+                self._cache.parent.mkdir(parents=True, exist_ok=True)
+                with FileLock(self._cache.with_suffix(".lock")):
+                    self._write(self._cache, self._cached() | calm, force=True)
+
+    def _cached(self) -> dict[str, float]:
+        try:
+            return self.load(self._cache)._milliseconds
         except InputError:  # a cache that is absent or damaged is measured afresh
             return {}
 
-    def _write(self) -> None:
-        with suppress(OSError, InputError):  # a read-only cache only costs time
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_suffix(".lock")), staged(self.path.parent) as scratch:
-                record = _LutFile(
-                    format="secateur-lut",
-                    version=1,
-                    fingerprint=self._fingerprint,
-                    milliseconds=self._read() | self._milliseconds,
-                )
-                (scratch / self.path.name).write_text(record.model_dump_json())
+    def _write(self, path: Path, times: dict[str, float], force: bool) -> None:
+        record = _LutFile(
+            format="secateur-lut", version=1, fingerprint=self.fingerprint, milliseconds=times
+        )
+        with staged(path.parent, force) as scratch:
+            (scratch / path.name).write_text(record.model_dump_json(), encoding="utf-8")
+
+
+def _batches(families: list[dict[str, Kernel]]) -> Iterator[dict[str, Kernel]]:
+    batch: dict[str, Kernel] = {}
+    for family in families:
+        batch |= family
+        if len(batch) >= BATCH_KERNELS or family is families[-1]:
+            yield batch
+            batch = {}
+
+
+def _time_calmly(target: Target, kernels: list[Kernel]) -> tuple[list[float], bool]:
+    """Noise only ever adds time, so the lower quartile is the steadiest figure."""
+    best, calm = np.full(len(kernels), np.inf), False
+    for _ in range(MOST_ATTEMPTS):
+        low, high = np.quantile(target.time_kernels(kernels), [0.25, 0.75], axis=1)
+        best = np.minimum(best, low)
+        if calm := bool(high.sum() <= (1 + CALM_SPREAD) * low.sum()):
+            break
+    return np.maximum(best, LEAST_MILLISECONDS).tolist(), calm

@@ -7,6 +7,7 @@ numbers or names its groups.
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -16,6 +17,7 @@ import safetensors.numpy
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from .analysis import Analysis
+from .barriers import Barrier
 from .cut import Cut, Weights
 from .errors import InputError
 from .files import staged
@@ -59,6 +61,16 @@ class Bake(Record):
     edit: Literal["bake"] = "bake"
 
 
+class FixGate(Record):
+    """Remove the gate whose first weight this is. Its mean is in the plan's tensors."""
+
+    edit: Literal["fix_gate"] = "fix_gate"
+    tensor: str
+
+
+Edit = Keep | Bake | FixGate
+
+
 class Origin(Record):
     """The model that a plan was made for."""
 
@@ -73,7 +85,7 @@ class _PlanFile(Record):
     version: Literal[1]
     origin: Origin | None
     tensors_sha256: str | None
-    edits: list[Keep | Bake]
+    edits: list[Edit]
 
 
 def tensors_path(plan_path: Path) -> Path:
@@ -84,14 +96,15 @@ def tensors_path(plan_path: Path) -> Path:
 class Plan:
     """`tensors` holds the refitted weights in their compact shapes. A hand-made plan has no origin."""
 
-    edits: list[Keep | Bake]
+    edits: list[Edit]
     tensors: dict[str, Array] = field(default_factory=dict, repr=False)
     origin: Origin | None = None
 
     @classmethod
     def of(cls, cut: Cut, refitted: Weights, origin: Origin | None) -> Plan:
         """Name each removed unit once, by the first stored tensor that holds it."""
-        labels, unnamed, edits = cut.analysis.labels, cut.removed.copy(), list[Keep | Bake]()
+        labels, unnamed, edits = cut.analysis.labels, cut.removed.copy(), list[Edit]()
+        edits += [FixGate(tensor=gate.anchor.name) for gate in cut.gates if gate.anchor]
         for value in cut.analysis.graph.constants:
             for axis in value.axes():
                 kept = cut.kept(axis)
@@ -128,7 +141,11 @@ class Plan:
                 raise InputError(f"the plan edits '{name}', which this model does not have")
         axes = [Axis(stored[edit.tensor], edit.axis) for edit in keeps]
         pairs = list(zip(keeps, axes, strict=True))
-        cut = Cut(analysis, [_dropped(analysis, edit, axis) for edit, axis in pairs])
+        cut = Cut(
+            analysis,
+            [_dropped(analysis, edit, axis) for edit, axis in pairs],
+            self._gates(analysis),
+        )
         for edit, axis in pairs:
             if cut.size(axis) != len(edit.positions):
                 raise InputError(
@@ -139,6 +156,16 @@ class Plan:
             if array.shape != cut.shape(stored[name]):
                 raise InputError(f"the plan's tensor '{name}' does not fit its edits")
         return cut, {stored[name]: array for name, array in self.tensors.items()}
+
+    def _gates(self, analysis: Analysis) -> Iterator[Barrier]:
+        for edit in self.edits:
+            if isinstance(edit, FixGate):
+                gates = [g for g in analysis.barriers if g.anchor and g.anchor.name == edit.tensor]
+                if len(gates) != 1:
+                    raise InputError(
+                        f"the plan fixes a gate at '{edit.tensor}', where there is none"
+                    )
+                yield gates[0]
 
     def write(self, path: Path) -> None:
         """Write in place; `save` is the safe form."""

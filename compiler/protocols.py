@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .cut import Cut, Weights
 from .graph import Array, Feeds, Graph, Node, Value
 from .kernels import Kernel
 from .plan import Origin
-from .report import Latency
 
 if TYPE_CHECKING:
     import onnx
@@ -65,15 +64,11 @@ class Target(Protocol):
     name: str
     threads: int
 
-    @property
-    def tile(self) -> int:
-        """The multiple of channels at which kernels run well."""
-
     def fingerprint(self) -> dict[str, str]:
         """Everything that measured times depend on."""
 
-    def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
-        """Milliseconds for each kernel."""
+    def time_kernels(self, kernels: Sequence[Kernel]) -> Sequence[Sequence[float]]:
+        """For each kernel, the milliseconds of several warm runs, equally many for all."""
 
-    def compare(self, before: Emitted, after: Emitted, feeds: Feeds, seconds: float) -> Latency:
-        """Time two models in turns, for about that long."""
+    def runner(self, model: Emitted) -> Callable[[Feeds], object]:
+        """Runs the model from arrays on the host to outputs on the host, and waits for them."""

@@ -23,8 +23,12 @@ class Width:
 
 @dataclass(frozen=True)
 class Timing:
+    """A predicted one has only its median."""
+
     median_ms: float
-    p99_ms: float
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    median_interval: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,22 @@ class Latency:
     before: Timing
     after: Timing
     speedup: float
-    runs: int
+    speedup_interval: tuple[float, float] | None = None
+    runs: int = 0
+    predicted: bool = False  # from another device's table, and not measured
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A narrowing or a gate's removal, given the other choices. One not taken is the next step."""
+
+    name: str
+    kind: str  # "narrow" or "fix-gate"
+    before: int
+    after: int
+    taken: bool
+    saved_ms: float
+    loss: float
 
 
 @dataclass(frozen=True)
@@ -81,6 +100,7 @@ class Report:
     latency: Latency | None = None
     quality: Quality | None = None
     masks: Masks | None = None
+    rewrites: list[Rewrite] = field(default_factory=list)  # best first
     unknown_ops: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .cost import CostModel
+from .barriers import Barrier
+from .cost import Choice, CostModel
+from .cut import Cut
 from .graph import Array
-from .groups import Group
+from .report import Rewrite
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,10 @@ class Ranking:
 
 def search_widths(
     cost: CostModel,
-    legal: Mapping[Group, list[int]],
-    rankings: Mapping[Group, Ranking],
+    legal: Mapping[Choice, list[int]],
+    rankings: Mapping[Choice, Ranking],
     budget: float,
-) -> dict[Group, int]:
+) -> dict[Choice, int]:
     """The steps that each group keeps. Short of the budget, the fastest widths found.
 
     A layer's time is a product of two widths, which rules out a linear programme. Greedy
@@ -48,6 +50,30 @@ def search_widths(
     return best.steps
 
 
+def rank_rewrites(
+    cost: CostModel, legal: Mapping[Choice, list[int]], rankings: Mapping[Choice, Ranking], cut: Cut
+) -> list[Rewrite]:
+    """What the cut takes, and the next step of each choice, by loss for the time saved."""
+    shares, rewrites = cost.shares(cut), []
+    for choice, widths in legal.items():
+        if isinstance(choice, Barrier):
+            kind, unit, kept = "fix-gate", 1, int(choice not in cut.gates)
+        else:
+            unit = choice.width // choice.steps
+            kind, kept = "narrow", cut.width(choice) // unit
+        narrower = [width for width in widths if width < kept]
+        moves = [(choice.steps, kept)] * (kept < choice.steps) + [(kept, w) for w in narrower[-1:]]
+        for move in map(np.array, moves):
+            times = cost.latency(shares | {choice: cost.share(choice, move)}, cost.touching[choice])
+            saved = -np.diff(np.broadcast_to(times, 2)).item()
+            loss = np.diff(rankings[choice].loss[choice.steps - move]).item()
+            before, after = (move * unit).tolist()
+            rewrites.append(
+                Rewrite(choice.name, kind, before, after, after == kept * unit, saved, loss)
+            )
+    return sorted(rewrites, key=lambda r: r.loss / r.saved_ms if r.saved_ms > 0 else np.inf)
+
+
 class _Moves(NamedTuple):
     """For each legal width of a group, the time that it would save and the loss that it would add."""
 
@@ -60,13 +86,13 @@ class _Widths:
     def __init__(
         self,
         cost: CostModel,
-        legal: Mapping[Group, list[int]],
-        rankings: Mapping[Group, Ranking],
+        legal: Mapping[Choice, list[int]],
+        rankings: Mapping[Choice, Ranking],
         budget: float,
     ) -> None:
         self._cost, self._legal, self._rankings = cost, legal, rankings
         self.steps = {group: group.steps for group in legal}
-        self._shares: dict[Group, float | Array] = dict.fromkeys(legal, 1.0)
+        self._shares: dict[Choice, float | Array] = dict.fromkeys(legal, 1.0)
         self.excess = float(cost.latency(self._shares)) - budget
         self._moves = {group: self._find_moves(group) for group in legal}
 
@@ -79,9 +105,9 @@ class _Widths:
     def loss(self) -> float:
         return float(sum(self._rankings[g].loss[g.steps - kept] for g, kept in self.steps.items()))
 
-    def _find_moves(self, group: Group) -> _Moves:
+    def _find_moves(self, group: Choice) -> _Moves:
         widths, now = np.array(self._legal[group]), self._legal[group].index(self.steps[group])
-        candidates = {**self._shares, group: widths / group.steps}
+        candidates = {**self._shares, group: self._cost.share(group, widths)}
         times = np.broadcast_to(
             self._cost.latency(candidates, self._cost.touching[group]), widths.shape
         )
@@ -89,14 +115,14 @@ class _Widths:
         saved = times[now] - times
         return _Moves(saved, loss - loss[now], np.flatnonzero(saved[:now] > 0)[::-1])
 
-    def set(self, group: Group, kept: int) -> None:
+    def set(self, group: Choice, kept: int) -> None:
         self.excess -= self._moves[group].saved[self._legal[group].index(kept)]
-        self.steps[group], self._shares[group] = kept, kept / group.steps
+        self.steps[group], self._shares[group] = kept, self._cost.share(group, kept)
         self._moves.update(
             (other, self._find_moves(other)) for other in self._cost.neighbours(group)
         )
 
-    def narrow(self, spared: Group | None = None) -> None:
+    def narrow(self, spared: Choice | None = None) -> None:
         """Take the moves that lose least for the time that they save, until the budget is met."""
         while self.excess > 0:
             # Time saved beyond the budget is worth nothing, which makes the last move a small one.

@@ -7,11 +7,13 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from ..compiler.barriers import Barrier
 from ..compiler.execute.gradients import Gradients
 from ..compiler.execute.layers import Layer, sample_rows
 from ..compiler.execute.moments import Moments, Statistics
 from ..compiler.execute.outputs import Output
 from ..compiler.graph import Axis, Feeds, Value
+from .gates import gate_mean
 from .job import Job
 
 # How many rows estimate a covariance; more gain nothing, and cost the square of the width each.
@@ -39,7 +41,7 @@ class _Calibration:
     def __init__(self, job: Job, items: int) -> None:
         analysis, graph = job.analysis, job.analysis.graph
         self.statistics = Statistics(live=defaultdict(list))
-        self._items = items
+        self._items, self._seen = items, 0
         self.found_padding = False
         self._generator = torch.Generator().manual_seed(job.seed)
         nodes = [node for node in graph.needed_for(graph.observed) if node.output.varies]
@@ -61,12 +63,20 @@ class _Calibration:
             a.value for a in self._other_reads
         ]
         seen = [node.inputs[0] for node in self._ranked]
+        self._gates = [choice for choice in job.legal if isinstance(choice, Barrier)]
+        seen += [value for gate in self._gates for value in (gate.gate, gate.features) if value]
         self._gradients = Gradients(analysis, sources, seen, self._generator)
 
     def add(self, chunk: list[Feeds]) -> None:
         tensors, gradients = self._gradients.run(chunk)
         for layer in self._layers:
             self._add_layer(layer, tensors, gradients[layer.node.output], len(chunk))
+        self._seen += len(chunk)
+        means = self.statistics.gate_means
+        for gate in self._gates:
+            assert gate.gate is not None
+            mean = gate_mean(gate, tensors[gate.gate], tensors[gate.features])
+            means[gate] = means.get(gate, mean).lerp(mean, len(chunk) / self._seen)
         for axis in self._other_reads:
             self._add_saliency(axis, tensors[axis.value], gradients[axis.value])
 

@@ -40,12 +40,12 @@ class _Fold:
 
 
 def remove_dead_units(job: Job) -> None:
-    if not job.legal:
+    if not job.groups:
         return
     analysis = job.analysis
     influence = Influence(analysis, job.source.example)
     needed = np.ones(analysis.labels.count, bool)
-    for group in job.legal:
+    for group in job.groups:
         needed[group.units] = False
     constants = {}
     for node, rule in analysis.rules.items():
@@ -65,7 +65,7 @@ def remove_dead_units(job: Job) -> None:
     ]
 
     removed = []
-    for group, legal in job.legal.items():
+    for group, legal in job.groups.items():
         fewest = max(needed[cell].sum() * group.steps / len(cell) for cell in group.cells)
         gone = group.steps - next(steps for steps in legal if steps >= fewest)
         removed += [cell[~needed[cell]][: len(cell) // group.steps * gone] for cell in group.cells]

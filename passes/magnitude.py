@@ -26,7 +26,7 @@ def rank_by_magnitude(job: Job) -> None:
                 np.einsum(f"{letters},{letters}->{letters[axis.dim]}", array, array)
             )
             np.add.at(scores, labels.of(axis), energy / (energy.mean() or 1))
-    for group in job.legal:
+    for group in job.groups:
         ranked = (cell[np.argsort(scores[cell], kind="stable")] for cell in group.cells)
         order = np.hstack([cell.reshape(group.steps, -1) for cell in ranked])
         job.rankings[group] = Ranking(order, np.cumsum([0, *scores[order].sum(1)]))

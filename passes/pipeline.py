@@ -10,9 +10,10 @@ import torch
 from ..compiler.counts import count_macs, count_parameters
 from ..compiler.cut import Cut
 from ..compiler.errors import InputError
-from ..compiler.report import Change, Report, Width
+from ..compiler.report import Change, Latency, Report, Width
 from .calibrate import calibrate
 from .compact import remove_dead_units
+from .gates import offer_gates
 from .job import Job
 from .magnitude import rank_by_magnitude
 from .masks import account_for_masks
@@ -43,16 +44,29 @@ def measure(job: Job) -> None:
         return
     seconds = FINAL_SECONDS if job.has_speed_goal else 1.0
     try:
-        job.latency = job.target.compare(job.baseline, job.emitted, job.source.example, seconds)
+        job.latency = job.time(job.cut, job.emitted, seconds)
     except InputError as error:
         if job.has_speed_goal:
             raise
         job.notes.append(f"Latency was not measured: {error}.")
 
 
-PREPARE: Sequence[Pass] = (check_executor, price_kernels, calibrate, rank, rescale_losses)
+PREPARE: Sequence[Pass] = (
+    check_executor,
+    offer_gates,
+    price_kernels,
+    calibrate,
+    rank,
+    rescale_losses,
+)
 REWRITE: Sequence[Pass] = (choose_widths, refit, judge_quality)
 FINISH: Sequence[Pass] = (emit, check_parity, measure)
+
+
+def _meets(job: Job, latency: Latency) -> bool:
+    """A latency goal that is met by a model slower than its source is not met."""
+    assert job.goal is not None
+    return job.goal.margin(latency) >= 1 and (latency.speedup >= 1 or job.cut.is_empty)
 
 
 def compile_job(job: Job) -> Report:
@@ -60,7 +74,7 @@ def compile_job(job: Job) -> Report:
     _run(job, PREPARE)
     while True:
         _run(job, [*REWRITE, *FINISH])
-        if not job.has_speed_goal or job.latency is None or job.goal.margin(job.latency) >= 1:
+        if not job.has_speed_goal or job.latency is None or _meets(job, job.latency):
             return _report(job)
         job.misses += 1
         if job.misses == MOST_MISSES:
@@ -107,6 +121,7 @@ def _report(job: Job) -> Report:
         latency=job.latency,
         quality=job.quality,
         masks=job.masks,
+        rewrites=job.rewrites,
         unknown_ops=job.analysis.unknown_ops,
         notes=notes,
         seconds=job.seconds,

@@ -20,7 +20,7 @@ def judge_quality(job: Job) -> None:
     outputs = [Output.of(graph, value) for value in graph.observed]
     wanted = graph.observed + [output.mask for output in outputs if output.mask]
     original = Executor(job.analysis, wanted)
-    candidates = {False: _Tally(Executor(job.analysis, wanted, job.cut))}
+    candidates = {False: _Tally(Executor(job.analysis, wanted, job.cut, job.folded))}
     if job.refitted:
         candidates[True] = _Tally(Executor(job.analysis, wanted, job.cut, job.refitted))
     for chunk in job.progress(chunked(graph, job.samples.held_back), "Checking quality"):
@@ -33,7 +33,7 @@ def judge_quality(job: Job) -> None:
     qualities = [tally.quality(count, refitted) for refitted, tally in candidates.items()]
     job.quality = min(qualities, key=lambda quality: quality.divergence)
     if job.refitted and not job.quality.refitted:
-        job.refitted = {}
+        job.refitted = job.folded
         job.notes.append(
             "The refit was dropped: plain slicing did better on the held-back samples."
         )

@@ -19,6 +19,7 @@ from ..compiler.execute.ops import product
 from ..compiler.execute.ridge import Ridge
 from ..compiler.execute.writeback import Slot, bias_slot
 from ..compiler.graph import Array, Axis, Node, Value
+from .gates import fold_gates
 from .job import Job
 
 ROWS_PER_COLUMN = 32
@@ -30,7 +31,7 @@ CHECKING_CHUNK = 4  # every so many chunks check the ridge
 
 
 def refit(job: Job) -> None:
-    if job.chunks and job.cut.removed.any():
+    if job.chunks and not job.cut.is_empty:
         job.refitted = _Sweep(job).run()
 
 
@@ -52,22 +53,29 @@ class _Sweep:
         self._generator = torch.Generator().manual_seed(job.seed)
 
     def run(self) -> dict[Value, Array]:
-        job, written = self.job, list[Value]()
+        job = self.job
+        written = fold_gates(self.pruned, job.cut.gates, job.statistics.gate_means)
+        job.folded = self._compact(written)
         room = self._chunks_that_fit()
         for node, slot in job.progress(self._damaged_layers(), "Refitting"):
             for chunk in job.chunks[len(self._frames) : room[self._position[node]]]:
                 self._frames.append((self.dense.start(chunk), self.pruned.start(chunk)))
             written += self._refit(Layer(node), slot)
-        return {v: job.cut.take(v, self.pruned.static(v).numpy()) for v in written}
+        return self._compact(written)
+
+    def _compact(self, values: list[Value]) -> dict[Value, Array]:
+        return {v: self.job.cut.take(v, self.pruned.static(v).numpy()) for v in values}
 
     def _damaged_layers(self) -> list[tuple[Node, Slot]]:
         damaged, layers = set[Value](), []
         for node in self.dense.nodes:
+            if node in self.job.cut.dropped:
+                continue
             rule = self.job.analysis.rules[node]
             is_cut = any(
                 self.job.cut.kept(a) is not None for a in rule.contracted + rule.statistics
             )
-            if is_cut or damaged.intersection(node.inputs):
+            if is_cut or node in self.job.cut.bypassed or damaged.intersection(node.inputs):
                 damaged.update(node.outputs)
             slot = node in self.job.statistics.live and Slot.of(self.pruned, node.inputs[1])
             if slot and (

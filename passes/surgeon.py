@@ -30,7 +30,7 @@ TRIAL_SHARE = 0.3
 
 def rank_by_surgeon(job: Job) -> None:
     executor, saliency = Executor(job.analysis, ()), _saliency(job)
-    for group in job.progress(job.legal, "Ranking channels"):
+    for group in job.progress(job.groups, "Ranking channels"):
         readers = [
             _Reader(job, executor, Layer(node), group)
             for node in group.consumers
@@ -104,7 +104,7 @@ class _Reader:
         weight = self.weight[columns]
         blocks = self.inverse[columns[:, :, None], columns[:, None, :]]
         solved: Tensor = torch.linalg.solve(blocks, weight @ weight.mT)
-        return solved.diagonal(0, 1, 2).sum(1).numpy() / 2
+        return (solved.diagonal(0, 1, 2).sum(1) / 2).numpy()
 
     def remove(self, units: list[Array]) -> float:
         """Refit the rest, and return the loss."""

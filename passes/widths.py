@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from ..compiler.cost import CostModel
+from ..compiler.barriers import Barrier
+from ..compiler.cost import Choice
 from ..compiler.cut import Cut
 from ..compiler.errors import GoalError
 from ..compiler.groups import Group
-from ..compiler.lut import Lut
-from ..compiler.protocols import Emitted
 from ..compiler.report import Latency
-from ..compiler.search import search_widths
+from ..compiler.search import rank_rewrites, search_widths
 from .job import Job
 
 # Timing is noisy, so the search aims this far past the goal, and settles within the slack.
@@ -32,11 +32,9 @@ def price_kernels(job: Job) -> None:
     """Also refuses a goal that is out of reach, before any long work."""
     if not job.has_speed_goal:
         return
-    job.cost = CostModel(job.analysis, job.legal, Lut(job.target), job.progress)
-    narrowest = {group: steps[0] for group, steps in job.legal.items()}
-    if _predicted_share(job, narrowest) * 2 > _needed_share(job):
-        cut = Cut(job.analysis, (g.first_units(g.steps - kept) for g, kept in narrowest.items()))
-        trial = _time(job, 0, cut, job.source.emit(cut, {}))
+    cut = _cut(job, {choice: steps[0] for choice, steps in job.legal.items()})
+    if _predicted_share(job, cut) * 2 > _needed_share(job):
+        trial = _time(job, cut)
         if trial.margin < 1:
             raise unreachable(job, trial.latency)
 
@@ -45,16 +43,17 @@ def choose_widths(job: Job) -> None:
     assert job.goal is not None
     if (ratio := job.goal.ratio) is None:
         job.cut = _search_and_time(job)
+        job.rewrites = rank_rewrites(job.cost, job.legal, job.rankings, job.cut)
         return
 
-    def rounded_up() -> dict[Group, int]:
+    def rounded_up() -> dict[Choice, int]:
         return {
             group: next(kept for kept in steps if kept >= (1 - ratio) * group.steps - 1e-9)
             for group, steps in job.legal.items()
         }
 
-    job.cut, _ = _settle(job, rounded_up)
-    if ratio and not job.cut.removed.any():
+    job.cut = _settle(job, rounded_up)
+    if ratio and job.cut.is_empty:
         job.notes.append("Nothing was removed: every group is pinned, kept or one tile wide.")
 
 
@@ -65,48 +64,55 @@ def unreachable(job: Job, best: Latency) -> GoalError:
     )
 
 
-def _settle(job: Job, choose: Callable[[], dict[Group, int]]) -> tuple[Cut, dict[Group, int]]:
-    """The cut for a choice of widths, less the groups that the user's class cannot take."""
+def _cut(job: Job, steps: dict[Choice, int]) -> Cut:
+    """Before the ranking, any units do, since only time is asked about."""
+    removed = (
+        job.rankings[group].removed(kept) if job.rankings else group.first_units(group.steps - kept)
+        for group, kept in steps.items()
+        if isinstance(group, Group)
+    )
+    gates = (gate for gate, kept in steps.items() if isinstance(gate, Barrier) and not kept)
+    return Cut(job.analysis, removed, gates)
+
+
+def _settle(job: Job, choose: Callable[[], dict[Choice, int]]) -> Cut:
+    """The cut for a choice of widths, less what the user's class cannot take."""
     while True:
-        steps = choose()
-        cut = Cut(
-            job.analysis, (job.rankings[group].removed(kept) for group, kept in steps.items())
-        )
+        cut = _cut(job, steps := choose())
         obstacles = set(job.source.emit(cut, {}).obstacles()) if job.keep_class else set()
         if not obstacles:
-            return cut, steps
-        narrowed = [group for group, kept in steps.items() if kept < group.steps]
+            return cut
+        narrowed = [group for group in job.groups if steps[group] < group.steps]
         inner = [g for g in narrowed if obstacles.issuperset(g.producers + g.consumers)]
         touched = [g for g in narrowed if obstacles.intersection(g.producers + g.consumers)]
         heads = [group for group in inner if group.kind == "heads"]
-        for group in heads or inner or touched or narrowed:
-            job.legal[group] = [group.steps]
+        gates = [gate for gate in cut.gates if obstacles.issuperset(gate.nodes)]
+        suspects: Sequence[Choice] = gates or heads or inner or touched or narrowed or cut.gates
+        for choice in suspects:
+            job.legal[choice] = [choice.steps]
 
 
-def _predicted_share(job: Job, steps: dict[Group, int]) -> float:
-    assert job.cost is not None
-    whole = float(job.cost.latency(dict.fromkeys(steps, 1.0)))
-    return float(job.cost.latency({g: kept / g.steps for g, kept in steps.items()})) / (whole or 1)
+def _predicted_share(job: Job, cut: Cut) -> float:
+    return float(job.cost.latency(job.cost.shares(cut))) / (float(job.cost.latency({})) or 1)
 
 
 def _needed_share(job: Job) -> float:
     assert job.goal is not None
     if job.goal.speedup:
         return 1 / job.goal.speedup
-    return job.goal.margin(job.target.compare(job.baseline, job.baseline, job.source.example, 1.0))
+    return job.goal.margin(job.time(Cut(job.analysis), job.baseline, 1.0))
 
 
-def _time(job: Job, share: float, cut: Cut, emitted: Emitted) -> _Trial:
+def _time(job: Job, cut: Cut) -> _Trial:
     assert job.goal is not None
-    latency = job.target.compare(job.baseline, emitted, job.source.example, TRIAL_SECONDS)
-    return _Trial(share, cut, latency, job.goal.margin(latency))
+    latency = job.time(cut, job.source.emit(cut, {}), TRIAL_SECONDS)
+    return _Trial(_predicted_share(job, cut), cut, latency, job.goal.margin(latency))
 
 
 def _search_and_time(job: Job) -> Cut:
     """Time does not depend on the weights' values, so trials are timed before any refit."""
     cost, aim = job.cost, AIM + SLACK * job.misses
-    assert cost is not None
-    whole, needed = float(cost.latency(dict.fromkeys(job.legal, 1.0))), _needed_share(job)
+    whole, needed = float(cost.latency({})), _needed_share(job)
     if needed >= aim - SLACK:
         job.notes.append(f"Nothing was removed: the model already runs within {job.goal}.")
         return Cut(job.analysis)
@@ -116,12 +122,11 @@ def _search_and_time(job: Job) -> Cut:
             if any(trial.margin >= 1 for trial in trials):
                 break
             share = 0
-        budget = share * whole
-        cut, steps = _settle(job, lambda: search_widths(cost, job.legal, job.rankings, budget))  # noqa: B023
-        repeated = next((t for t in trials if (t.cut.removed == cut.removed).all()), None)
-        trials.append(
-            repeated or _time(job, _predicted_share(job, steps), cut, job.source.emit(cut, {}))
+        cut = _settle(job, partial(search_widths, cost, job.legal, job.rankings, share * whole))
+        repeats = (
+            t for t in trials if (t.cut.removed == cut.removed).all() and t.cut.gates == cut.gates
         )
+        trials.append(next(repeats, None) or _time(job, cut))
         if abs(trials[-1].margin - aim) <= SLACK:
             break
         share = _corrected(trials, aim)

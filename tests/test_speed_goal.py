@@ -8,11 +8,11 @@ import pytest
 import secateur
 import torch
 from hard_cases import CASES
+from secateur.compiler import timing
 from secateur.compiler.cost import CostModel
 from secateur.compiler.kernels import find_regions
 from secateur.compiler.lut import Lut
 from secateur.compiler.progress import Progress
-from secateur.compiler.report import Latency, Timing
 from secateur.compiler.search import Ranking, search_widths
 from secateur.frontends.targets.ort import OrtCpu
 from support import export, mlp, weight_count
@@ -22,32 +22,34 @@ WIDTHS = (32, 256, 256, 128, 10)
 
 
 class Formulaic:
-    """A kernel takes a microsecond for each weight; a model takes `overhead` more than its kernels."""
+    """A kernel takes a microsecond a weight, in tiles of 8; a model takes `overhead` on top."""
 
-    name, threads, tile = "formulaic", 1, 8
+    name, threads = "formulaic", 1
 
     def __init__(self, overhead=0.0, drift=()):
-        self.overhead, self.drift, self.timed, self.compared = overhead, list(drift), 0, 0
+        self.overhead, self.drift, self.timed, self.models = overhead, list(drift), 0, 0
 
     def fingerprint(self):
-        return {"target": self.name}
+        return {"target": self.name, "threads": "1"}
 
     def time_kernels(self, kernels):
         self.timed += len(kernels)
-        return [
-            math.prod(k[0].operands[1].shape) / 1e3 if k[0].op == "linear" else 0.0 for k in kernels
-        ]
+        shapes = (k[0].operands[1].shape if k[0].op == "linear" else (0,) for k in kernels)
+        return [[math.prod(n if n == 10 else -(-n // 8) * 8 for n in s) / 1e3] * 3 for s in shapes]
 
     def milliseconds(self, model):
         return weight_count(model) / 1e3 + self.overhead
 
-    def compare(self, before, after, feeds, seconds):
-        self.compared += 1
-        first, second = self.milliseconds(before.model), self.milliseconds(after.model)
-        second *= self.drift.pop(0) if self.drift else 1
-        return Latency(
-            self.name, 1, Timing(first, first), Timing(second, second), first / second, 1
-        )
+    def runner(self, emitted):
+        self.models += 1
+        time = self.milliseconds(emitted.model) * (self.drift.pop(0) if self.drift else 1)
+        return lambda feeds: time
+
+
+@pytest.fixture(autouse=True)
+def stopped_clock(monkeypatch):
+    """A run takes as long as it says."""
+    monkeypatch.setattr(timing, "milliseconds", lambda run: run())
 
 
 @pytest.fixture
@@ -82,9 +84,9 @@ def test_a_model_that_is_fast_enough_stays_whole(model):
 
 
 def test_a_miss_in_the_final_timing_is_searched_again(model):
-    target = Formulaic(drift=[1, 1.2])
+    target = Formulaic(drift=[1, 1, 1, 1.2])
     assert compile_on(target, model, speedup=1.5).report.speedup >= 1.5
-    assert target.compared >= 4
+    assert target.models >= 8
 
 
 def test_an_unreachable_goal_states_the_best(model):
@@ -121,8 +123,8 @@ def test_the_lut_is_cached_and_a_damaged_cache_is_measured_again(model, tmp_path
 
 def test_the_search_is_close_to_an_exhaustive_one():
     analysis = secateur.analyze(mlp(32, 64, 48, 64, 10), torch.randn(1, 32))
-    legal = {group: group.legal_steps(8) for group in analysis.prunable}
-    cost = CostModel(analysis, legal, Lut(Formulaic()), Progress())
+    legal = {group: group.legal_steps([(group.width, 8)]) for group in analysis.prunable}
+    cost = CostModel(analysis, Lut(Formulaic()), Progress())
     rankings = {
         group: Ranking(None, scale * np.arange(group.steps + 1.0) ** 2)
         for group, scale in zip(legal, (1, 3, 0.5), strict=True)
@@ -151,8 +153,4 @@ def test_onnx_runtime_can_time_every_kernel(name, front_end):
     graph = secateur.analyze(model if front_end == "torch" else export(model, args), args).graph
     kernels = [region.kernel(lambda value: value.shape) for region in find_regions(graph)]
     times = OrtCpu().time_kernels(kernels)
-    assert len(times) == len(kernels) and min(times) > 0
-
-
-def test_the_tile_is_a_vector_width():
-    assert OrtCpu().tile in (4, 8, 16)
+    assert len(times) == len(kernels) and min(map(max, times)) >= 0

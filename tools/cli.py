@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..compiler.errors import InputError, SecateurError
-from .models import load_named
-from .text import printable, summary
+from .models import load_function, load_named
+from .text import bench_text, printable, profile_text, summary
 
 if TYPE_CHECKING:
     from ..result import Result
@@ -57,10 +58,16 @@ output_option = click.option(
 )
 force_option = click.option("--force", is_flag=True, help="Replace existing output files.")
 target_option = click.option(
-    "--target", default="ort-cpu", show_default=True, help="The runtime to time on."
+    "--target",
+    default="ort-cpu",
+    show_default=True,
+    help="ort-cpu, another ort- provider, torch-cpu or torch-cuda.",
 )
 threads_option = click.option(
     "--threads", default=1, show_default=True, help="The target's thread count."
+)
+dtype_option = click.option(
+    "--dtype", default="fp32", show_default=True, help="For torch- targets: fp32, fp16 or bf16."
 )
 align_option = click.option(
     "--align", type=int, help="Keep widths at multiples of this.  [default: the target's tile]"
@@ -134,8 +141,11 @@ def _saved(result: Result, output: Path, force: bool) -> Answer:
 @shape_option
 @target_option
 @threads_option
+@dtype_option
+@click.option("--lut", type=PATH, help="Another device's table; speed is then predicted.")
 @align_option
 @keep_option
+@click.option("--keep-gates", is_flag=True, help="Never remove a squeeze-excite gate.")
 @click.option(
     "--keep-class", is_flag=True, help="Make only edits that a torch model's own class can take."
 )
@@ -157,7 +167,7 @@ def compile_command(
 
     Goal(options["speedup"], options["latency_ms"], options["ratio"]).require_data(data)
     loaded = load_named(model)
-    _check_output(output, force, loaded.model, data)
+    _check_output(output, force, loaded.model, data, options["lut"])
     batches = None if data is None else read_data(data)
     example = loaded.example_for(batches, options["input_shapes"])
     result = compile(loaded.model, example, data=batches, progress=True, **options)
@@ -189,18 +199,26 @@ def compact_command(model: str, output: Path, force: bool, **options: Any) -> An
 @click.option(
     "--why", metavar="NAME", help="Show the ops that pin a group, or that tie it together."
 )
-def inspect_command(model: str, input_shapes: dict[str, list[int]], why: str | None) -> Answer:
+@click.option(
+    "--barriers", is_flag=True, help="Show the fusion barriers, with their measured time."
+)
+@target_option
+@threads_option
+def inspect_command(
+    model: str, input_shapes: dict[str, list[int]], why: str | None, barriers: bool, **target: Any
+) -> Answer:
     """List MODEL's groups, and what pins them."""
     from ..api import analyze
-    from .inspection import describe, explain, explanation_text, groups_text
+    from ..latency import Lut
+    from .inspection import barriers_text, describe, explain, explanation_text, groups_text
 
     loaded = load_named(model)
     analysis = analyze(
         loaded.model, loaded.example_for(None, input_shapes), input_shapes=input_shapes
     )
-    described = describe(analysis)
+    described = describe(analysis, Lut(**target) if barriers else None)
     if why is None:
-        return described, groups_text(described)
+        return described, (barriers_text if barriers else groups_text)(described)
     explained = explain(analysis, why)
     return described | {"why": explained}, explanation_text(explained)
 
@@ -227,3 +245,51 @@ def apply_command(plan: Path, model: str, output: Path, force: bool, **options: 
         options["input_shapes"] = options["input_shapes"] or replayed.origin.input_shapes
     example = loaded.example_for(None, options["input_shapes"])
     return _saved(apply(replayed, loaded.model, example, **options), output, force)
+
+
+@command("profile")
+@model_argument
+@click.option("-o", "--output", type=PATH, help="Write the table, for `compile --lut` elsewhere.")
+@shape_option
+@target_option
+@threads_option
+@dtype_option
+@force_option
+def profile_command(
+    model: str, output: Path | None, input_shapes: dict[str, list[int]], force: bool, **target: Any
+) -> Answer:
+    """Measure MODEL's kernels, and show time beside MACs for each layer."""
+    from ..compiler.files import check_writable
+    from ..latency import Lut
+
+    loaded, lut = load_named(model), Lut(**target)
+    if output:
+        check_writable([output], True, [loaded.model] if isinstance(loaded.model, Path) else [])
+    example = loaded.example_for(None, input_shapes)
+    layers = lut.profile(loaded.model, example, input_shapes=input_shapes, progress=True)
+    if output:
+        lut.save(output, force=force)
+    data = {"version": 1, "fingerprint": lut.fingerprint, "layers": list(map(asdict, layers))}
+    return data, profile_text(layers)
+
+
+@command("bench")
+@model_argument
+@click.argument("other", required=False)
+@shape_option
+@target_option
+@threads_option
+@dtype_option
+@click.option("--seconds", type=click.FloatRange(0), default=10.0, show_default=True)
+@click.option(
+    "--preprocess", metavar="MODULE:FUNCTION", help="Makes the inputs, inside each timed run."
+)
+def bench_command(model: str, other: str | None, preprocess: str | None, **options: Any) -> Answer:
+    """Time MODEL, or MODEL and OTHER in turns."""
+    from ..latency import bench
+
+    first, second = load_named(model), None if other is None else load_named(other).model
+    example = first.example_for(None, options["input_shapes"])
+    prepare = None if preprocess is None else load_function(preprocess)
+    latency = bench(first.model, second, example, preprocess=prepare, **options)
+    return {"version": 1, **asdict(latency)}, bench_text(latency, model, other)

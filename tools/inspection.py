@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
 from ..compiler.analysis import Analysis
 from ..compiler.counts import count_macs, count_parameters, prunable_share
 from ..compiler.cut import Cut
+from ..latency import Lut, barrier_costs
 from .text import count, printable, table
 
 
-def describe(analysis: Analysis) -> dict[str, Any]:
+def describe(analysis: Analysis, lut: Lut | None) -> dict[str, Any]:
     whole = Cut(analysis)
     groups = [
         {
@@ -30,7 +32,7 @@ def describe(analysis: Analysis) -> dict[str, Any]:
         "macs": count_macs(whole),
         "prunable_share": prunable_share(analysis),
         "groups": groups,
-        "barriers": [],
+        "barriers": list(map(asdict, barrier_costs(analysis, lut))),
         "unknown_ops": analysis.unknown_ops,
     }
 
@@ -56,6 +58,26 @@ def groups_text(described: dict[str, Any]) -> str:
     parts = [table(rows, ["group", "kind", "width", "producers", "consumers"], left=2)]
     parts += [printable("\n".join(["Pinned:", *causes]))] if causes else []
     return "\n\n".join([*parts, total])
+
+
+def barriers_text(described: dict[str, Any]) -> str:
+    if not (barriers := described["barriers"]):
+        return "The model has no fusion barriers."
+    rows = [
+        [
+            b["name"],
+            b["kind"] + (f" ({b['variant']})" if b["variant"] not in (None, "se") else ""),
+            " | ".join(b["splits"]),
+            b["passes"],
+            count(b["bytes"]),
+            f"{b['macs_share']:.2%}",
+            f"{b['time_share']:.1%}",
+        ]
+        for b in barriers
+    ]
+    macs, time = (sum(b[share] for b in barriers) for share in ("macs_share", "time_share"))
+    headers = ["barrier", "kind", "splits", "passes", "bytes", "MACs", "time"]
+    return f"{table(rows, headers, left=3)}\n\nTogether: {macs:.1%} of the MACs, {time:.1%} of the time."
 
 
 def explain(analysis: Analysis, pattern: str) -> list[dict[str, Any]]:

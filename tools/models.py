@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -58,7 +58,7 @@ def load_named(name: str) -> Loaded:
     try:
         if prefix == "timm":
             return _from_timm(rest)
-        return _from_hub(rest) if prefix == "hf" else _from_factory(prefix, rest)
+        return _from_hub(rest) if prefix == "hf" else _from_factory(name)
     except SecateurError:
         raise
     except Exception as error:
@@ -113,8 +113,18 @@ def _from_hub(name: str) -> Loaded:
     return Loaded(model, example or None, is_guess=True)
 
 
-def _from_factory(module: str, factory: str) -> Loaded:
-    """The factory returns a model, or a model and its example inputs."""
+def load_function(name: str) -> Callable[[], Any]:
+    """`package.module:function`; the current folder is searched too."""
+    module, _, function = name.partition(":")
     sys.path.append(str(Path.cwd()))
-    made = getattr(import_module(module), factory)()
+    try:
+        found: Callable[[], Any] = getattr(import_module(module), function)
+    except Exception as error:
+        raise InputError(f"cannot load {name}: {first_line(error)}") from error
+    return found
+
+
+def _from_factory(name: str) -> Loaded:
+    """The factory returns a model, or a model and its example inputs."""
+    made = load_function(name)()
     return Loaded(*made) if isinstance(made, tuple) else Loaded(made)

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
-from ..compiler.report import Change, Masks, Report
+from ..compiler.report import Change, Latency, Masks, Report, Rewrite
+
+if TYPE_CHECKING:
+    from ..latency import LayerTime
+
+NEXT_BEST = 5
 
 
 def printable(text: str) -> str:
@@ -29,61 +34,122 @@ def table(rows: Iterable[Sequence[Any]], headers: Sequence[str], left: int = 1) 
     return tabulate(cells, headers, disable_numparse=True, colalign=align if cells else None)
 
 
-def _mask_lines(masks: Masks) -> list[str]:
-    lines = [
-        f"Zeros: {masks.zeros_before:.1%} of the weights; {masks.zeros_became_shape:.1%} of them became shape"
+def profile_text(layers: Sequence[LayerTime]) -> str:
+    macs, time = sum(layer.macs for layer in layers), sum(layer.milliseconds for layer in layers)
+    rows = [
+        [
+            name,
+            ops,
+            count(own_macs),
+            f"{own_macs / (macs or 1):.1%}",
+            f"{ms:.3f}",
+            f"{ms / (time or 1):.1%}",
+        ]
+        for name, ops, own_macs, ms in [
+            *((x.name, "+".join(x.ops[:3]), x.macs, x.milliseconds) for x in layers),
+            ("total", "", macs, time),
+        ]
     ]
+    return table(rows, ["layer", "ops", "MACs", "", "ms", ""], left=2)
+
+
+def _interval(interval: tuple[float, float] | None) -> str:
+    return f"{interval[0]:.4g} to {interval[1]:.4g}" if interval else ""
+
+
+def bench_text(latency: Latency, model: str, other: str | None) -> str:
+    rows = [
+        [
+            name,
+            *(f"{ms:.4g}" for ms in (t.median_ms, t.p90_ms, t.p99_ms)),
+            _interval(t.median_interval),
+        ]
+        for name, t in ((model, latency.before), (other, latency.after))
+        if name
+    ]
+    lines = [table(rows, ["", "median ms", "p90", "p99", "median, 95% interval"]), ""]
+    if other:
+        lines.append(
+            f"Speedup: {latency.speedup:.3f}x (95% interval {_interval(latency.speedup_interval)})"
+        )
+    return "\n".join([*lines, _timed_on(latency)])
+
+
+def _timed_on(latency: Latency) -> str:
+    where = f"{latency.target}, {latency.threads} thread(s)"
+    if latency.predicted:
+        return f"Predicted for {where}, from its table; not measured"
+    return f"Measured on {where}, {latency.runs} paired runs"
+
+
+def _mask_lines(masks: Masks) -> list[str]:
+    zeros, shaped = masks.zeros_before, masks.zeros_became_shape
+    lines = [f"Zeros: {zeros:.1%} of the weights; {shaped:.1%} of them became shape"]
     if masks.zeros_after >= 0.01:
         time = "over 99%" if masks.time_break_even is None else f"{masks.time_break_even:.0%}"
-        lines.append(
-            f"The remaining weights are {masks.zeros_after:.1%} zeros, which a dense runtime still stores and multiplies.\n"
-            f"To break even, compressed rows need {masks.bytes_break_even:.0%} zeros on bytes, and {time} on time."
-        )
+        lines += [
+            f"Still zero: {masks.zeros_after:.1%}, which a dense runtime stores and multiplies",
+            f"Compressed rows break even at {masks.bytes_break_even:.0%} zeros on bytes, {time} on time",
+        ]
     return lines
 
 
-def summary(report: Report) -> str:
+def _changes(report: Report) -> list[str]:
+    """Under a speed goal the ranked rewrites, and otherwise the widths."""
+    if not report.rewrites:
+        rows = [[w.group, w.kind, w.before, w.after] for w in report.widths if w.after != w.before]
+        return [table(rows, ["group", "kind", "before", "after"], left=2)] if rows else []
+
+    def listed(title: str, rewrites: list[Rewrite]) -> str:
+        rows = (
+            [
+                r.name,
+                "fix gate" if r.kind == "fix-gate" else f"{r.before} -> {r.after}",
+                f"{r.saved_ms:.3f}",
+                f"{r.loss:.1e}",
+            ]
+            for r in rewrites
+        )
+        return table(rows, [title, "width", "saves ms", "loss"])
+
+    taken, left = ([r for r in report.rewrites if r.taken == side] for side in (True, False))
+    return [listed("taken", taken), listed("next best, not taken", left[:NEXT_BEST])]
+
+
+def _totals(report: Report) -> str:
     def counted(label: str, change: Change) -> list[str]:
         share = f"{change.after / change.before - 1:+.0%}" if change.before else ""
         return [label, count(change.before), count(change.after), share]
 
-    changed = [[w.group, w.kind, w.before, w.after] for w in report.widths if w.after != w.before]
-    pinned = sum(width.pinned_by is not None for width in report.widths)
-    totals = [counted("parameters", report.parameters), counted("MACs", report.macs)]
-    shapes = ", ".join(f"{name}={shape}" for name, shape in report.input_shapes.items())
-    lines = [f"Inputs: {shapes}"]
+    rows = [counted("parameters", report.parameters), counted("MACs", report.macs)]
     if latency := report.latency:
-        before, after = latency.before, latency.after
-        totals.append(
-            [
-                "median ms",
-                f"{before.median_ms:.4g}",
-                f"{after.median_ms:.4g}",
-                f"{latency.speedup:.2f}x",
-            ]
+        sides = latency.before, latency.after
+        rows.append(
+            ["median ms", *(f"{t.median_ms:.4g}" for t in sides), f"{latency.speedup:.2f}x"]
         )
-        totals.append(["p99 ms", f"{before.p99_ms:.4g}", f"{after.p99_ms:.4g}", ""])
-        lines.append(
-            f"Measured on {latency.target}, {latency.threads} thread(s), {latency.runs} paired runs"
-        )
+        if not latency.predicted:
+            rows.append(["p99 ms", *(f"{t.p99_ms:.4g}" for t in sides), ""])
+    return table(rows, ["", "before", "after", ""])
+
+
+def summary(report: Report) -> str:
+    narrowed = sum(width.after != width.before for width in report.widths)
+    pinned = sum(width.pinned_by is not None for width in report.widths)
     parity = report.parity
-    lines.append(
-        f"Parity: error {parity.error:.1e} (allowed {parity.tolerance:g}) over {parity.tensors} tensors"
-    )
+    lines = [
+        "Inputs: " + ", ".join(f"{name}={shape}" for name, shape in report.input_shapes.items()),
+        *([_timed_on(report.latency)] if report.latency else []),
+        f"Parity: error {parity.error:.1e} (allowed {parity.tolerance:g}), {parity.tensors} tensors",
+    ]
     if quality := report.quality:
-        agreement = "" if quality.agreement is None else f"top class {quality.agreement:.1%}, "
+        top = "" if quality.agreement is None else f"top class {quality.agreement:.1%}, "
         lines.append(
-            f"Agreement on {quality.samples} held-back samples: {agreement}cosine {quality.cosine:.4f}"
+            f"Agreement on {quality.samples} held-back samples: {top}cosine {quality.cosine:.4f}"
         )
     if report.masks:
         lines += _mask_lines(report.masks)
     if report.unknown_ops:
         lines.append(f"Ops without a rule, whose channels stay: {', '.join(report.unknown_ops)}")
-    return "\n\n".join(
-        [
-            *([table(changed, ["group", "kind", "before", "after"], left=2)] if changed else []),
-            f"{len(changed)} of {len(report.widths)} groups narrowed, {pinned} pinned",
-            table(totals, ["", "before", "after", ""]),
-            printable("\n".join(lines + report.notes)),
-        ]
-    )
+    groups = f"{narrowed} of {len(report.widths)} groups narrowed, {pinned} pinned"
+    notes = printable("\n".join(lines + report.notes))
+    return "\n\n".join([*_changes(report), groups, _totals(report), notes])

@@ -101,8 +101,13 @@ class Executor:
         """Run the nodes before position `stop`."""
         for position in range(frame.position, stop):
             node = self.nodes[position]
-            results = self.call(node, [self.read(frame, value) for value in node.operands])
-            for value, tensor in zip(node.outputs, results, strict=True):
+            if node in self.cut.bypassed:
+                results: Sequence[Tensor] = [frame.tensors[self.cut.bypassed[node]]]
+            elif node in self.cut.dropped:
+                results = []
+            else:
+                results = self.call(node, [self.read(frame, value) for value in node.operands])
+            for value, tensor in zip(node.outputs, results, strict=False):
                 frame.tensors[value] = tap(value, tensor) if tap else tensor
             for value in node.operands + node.outputs:
                 if self._last_use.get(value, position) == position and value not in self.wanted:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..barriers import Barrier
 from ..graph import Axis, Node
 from ..groups import Group
 from .ops import product
@@ -74,6 +75,7 @@ class Statistics:
     # For each layer and calibrated chunk, each item's rows that reach the output: not those of padding tokens.
     live: dict[Node, list[Tensor]] = field(default_factory=dict)
     trials: dict[Group, TrialCut] = field(default_factory=dict)
+    gate_means: dict[Barrier, Tensor] = field(default_factory=dict)
 
     def live_rows(self, layer: Node, chunk: int, items: int, rows: int) -> Tensor:
         """For a chunk that was not calibrated, the rows that were live in any item that was."""

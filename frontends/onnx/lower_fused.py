@@ -75,7 +75,9 @@ def _normalize_sum(
 
 
 def _skip_norm(site: Site, center: bool) -> None:
-    if site.results.keys() - {0, 3}:
+    if any(
+        site.proto.output[slot] in site.build.read_names for slot in site.results.keys() - {0, 3}
+    ):
         raise Unsupported
     total = _plus(site, _plus(site, site.tensor(0), 4 if center else 3), 1)
     _normalize_sum(site, total, 3, site.tensor(2), site.optional(3) if center else None, center)

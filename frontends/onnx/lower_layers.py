@@ -95,14 +95,24 @@ def gemm(site: Site) -> Value:
 
 
 def _batch_norm(site: Site) -> None:
-    if site.attrs.get("training_mode") or len(site.outputs) > 1 or site.tensor(1).rank != 1:
+    build, (x, *vectors), eps = site.build, site.tensors(), site.attrs.get("epsilon", 1e-5)
+    in_training = site.attrs.get("training_mode") or len(site.outputs) > 1
+    site.drop_unread_outputs()
+    if vectors[0].rank != 1:
         raise Unsupported
-    site.emit("batch_norm", site.tensors(), eps=site.attrs.get("epsilon", 1e-5))
+    if not in_training:
+        site.emit("batch_norm", [x, *vectors], eps=eps)
+        return
+    # This is how weight standardisation is exported. The idle running statistics must shrink too.
+    scale, shift, mean, variance = (build.along(vector, 1, x.rank) for vector in vectors)
+    idle = build.map("Mul", build.map("Add", mean, variance), build.literal(0))
+    site.finish(
+        build.normalize(x, [0, *range(2, x.rank)], eps, scale, build.map("Add", shift, idle))
+    )
 
 
 def _layer_norm(site: Site, center: bool = True) -> None:
-    if len(site.outputs) > 1:
-        raise Unsupported
+    site.drop_unread_outputs()
     x, eps = site.tensor(0), site.attrs.get("epsilon", 1e-5)
     dims = range(site.attrs.get("axis", -1) % x.rank, x.rank)
     site.finish(site.build.normalize(x, dims, eps, site.tensor(1), site.optional(2), center=center))
@@ -140,8 +150,7 @@ def _pool(site: Site) -> None:
     kernel, dims = tuple(site.attrs["kernel_shape"]), list(range(2, site.output.rank))
     attrs = window(site, kernel)
     dilated = attrs.pop("dilations") != (1,) * len(kernel)
-    if len(site.outputs) > 1:
-        raise Unsupported  # indices count channels too
+    site.drop_unread_outputs()  # its indices count channels too
     if dilated or site.op == "LpPool" or not site.output.is_float:
         site.foreign("axiswise", [0], fn="Pool", dims=dims)
         return

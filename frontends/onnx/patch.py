@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any
 
@@ -18,20 +18,20 @@ from onnx import helper, numpy_helper
 
 from ...compiler.cut import Cut, SizeArgument, Weights
 from ...compiler.graph import Array
-from .reader import Reader, captured_names
+from .reader import Reader, read_names
 
 # For size tensors: what each holds on the example, and which entries differ on other inputs.
 SizeProbe = Callable[[str], tuple[Array, Array]]
-
-
-def _read_names(nodes: Iterable[onnx.NodeProto]) -> set[str]:
-    return {name for node in nodes for name in (*node.input, *captured_names(node))}
 
 
 def _retain(field: Any, wanted: Callable[[Any], bool]) -> None:
     for index in reversed(range(len(field))):
         if not wanted(field[index]):
             del field[index]
+
+
+def _make_identity(node: onnx.NodeProto, source: str) -> None:
+    node.op_type, node.input[:] = "Identity", [source]
 
 
 class Patch:
@@ -57,6 +57,8 @@ class Patch:
         for index, value, part in self.reader.shape_reads:
             if value.constant or cut.shape(value)[part] != value.shape[part]:
                 self._restore_shape(self._nodes[index], value.shape[part], cut.shape(value)[part])
+        for product, features in cut.bypassed.items():
+            _make_identity(self._producers[product.output.name], features.name)
         origins = self._replace_weights(cut.weights(refitted))
         self._assemble(origins)
         stale = {value.name for value in self.reader.values.values() if cut.changes(value)}
@@ -166,7 +168,7 @@ class Patch:
         for node, other in spent:  # a mask with nothing left to mask
             kept = self.reader.values.get(node.input[other])
             if kept and kept.shape == self.reader.values[node.output[0]].shape:
-                node.op_type, node.input[:] = "Identity", [kept.name]
+                _make_identity(node, kept.name)
         return origins
 
     def _assemble(self, origins: dict[str, str]) -> None:
@@ -178,7 +180,7 @@ class Patch:
             for node in reversed([*self._before.get(original.output[0], ()), original]):
                 if needed.intersection(node.output):
                     live.append(node)
-                    needed |= _read_names([node])
+                    needed |= read_names([node])
         listed = {info.name for info in graph.input}
         unread = {tensor.name for tensor in graph.initializer} - needed
         _retain(graph.initializer, lambda tensor: tensor.name not in unread)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -42,6 +42,10 @@ def captured_names(node: onnx.NodeProto) -> Iterator[str]:
                 yield from captured_names(inner)
 
 
+def read_names(nodes: Iterable[onnx.NodeProto]) -> set[str]:
+    return {name for node in nodes for name in (*node.input, *captured_names(node))}
+
+
 def _layer_name(node: onnx.NodeProto) -> str:
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
@@ -71,6 +75,7 @@ class Reader(Builder):
         self.ragged: set[Value] = set()
         # A weight that is normalised by its own statistics must be cut alike in each of its reads.
         self._whole = {n.input[0] for n in model.graph.node if n.op_type.startswith("Reduce")}
+        self.read_names = read_names(model.graph.node) | {o.name for o in model.graph.output}
         self._shared: dict[str, Value] = {}
 
     def read(self, lowerings: Mapping[str, Lowering]) -> Graph:
@@ -136,6 +141,7 @@ class Reader(Builder):
                 lowering(site)
                 return
         del self.nodes[marks[0] :], self.sizes[marks[1] :]
+        site.outputs = list(site.results.values())
         node = site.foreign("opaque", range(len(site.proto.input)), ragged=ragged)
         if ragged:
             self.ragged.update(node.outputs)
@@ -174,6 +180,12 @@ class Site:
         if value.constant:
             self.build.uses.append(Use(value, self.index, slot))
         return value
+
+    def drop_unread_outputs(self) -> None:
+        """For ops whose later outputs are by-products. Declines if something does read one."""
+        if any(value.name in self.build.read_names for value in self.outputs[1:]):
+            raise Unsupported
+        self.outputs = self.outputs[:1]
 
     def optional(self, slot: int) -> Value | None:
         return self.tensor(slot) if self.has(slot) else None
@@ -230,7 +242,7 @@ class Site:
         controls = [(self.proto.input[s], self.tensor(s)) for s in rest]
         captured = self.operand_names()[len(inputs) + len(controls) :]
         inputs += [(name, self._captured(name)) for name in captured]
-        runner = NodeRunner(self.build.model, self.proto, inputs + controls)
+        runner = NodeRunner(self.build.model, self.proto, inputs + controls, len(self.outputs))
         operands = ([value for _, value in pairs] for pairs in (inputs, controls))
         return self.build.add(
             op, next(operands), self.outputs, attrs, next(operands), run_numpy=runner

@@ -16,6 +16,8 @@ import onnxruntime as ort
 from ...compiler.graph import Array, Value
 from .storage import is_large, write_model
 
+CPU = "CPUExecutionProvider"
+
 
 def session_options(*, optimize: bool, threads: int = 0) -> ort.SessionOptions:
     options = ort.SessionOptions()
@@ -30,8 +32,10 @@ def session_options(*, optimize: bool, threads: int = 0) -> ort.SessionOptions:
     return options
 
 
-def open_session(model: onnx.ModelProto, options: ort.SessionOptions) -> ort.InferenceSession:
-    providers = ["CPUExecutionProvider"]
+def open_session(
+    model: onnx.ModelProto, options: ort.SessionOptions, provider: str = CPU
+) -> ort.InferenceSession:
+    providers = list(dict.fromkeys([provider, CPU]))
     if not is_large(model):
         return ort.InferenceSession(model.SerializeToString(), options, providers=providers)
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -66,9 +70,13 @@ class NodeRunner:
     """Runs one node that the executor has no kernel for."""
 
     def __init__(
-        self, model: onnx.ModelProto, node: onnx.NodeProto, operands: list[tuple[str, Value]]
+        self,
+        model: onnx.ModelProto,
+        node: onnx.NodeProto,
+        operands: list[tuple[str, Value]],
+        outputs: int,
     ):
-        self._model, self._node, self._operands = model, node, operands
+        self._model, self._node, self._operands, self._outputs = model, node, operands, outputs
 
     @cached_property
     def _session(self) -> ort.InferenceSession:
@@ -88,7 +96,7 @@ class NodeRunner:
     def __call__(self, *arrays: Array) -> Sequence[Any]:
         feeds = {name: array for (name, _), array in zip(self._operands, arrays, strict=True)}
         results: Sequence[Any] = self._session.run(None, feeds)
-        return results
+        return results[: self._outputs]
 
 
 def _element_type(value: Value) -> int:

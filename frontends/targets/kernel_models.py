@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,20 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ...compiler.graph import Array, Feeds, Shape
-from ...compiler.kernels import Kernel, Operand, Step
+from ...compiler.kernels import Kernel, Operand, Step, is_fused_affine
 
 OPSET, IR_VERSION = 20, 9
 # The nodes that stand in for the rest of the model have this prefix, and are not timed.
 SCAFFOLD = "scaffold"
+SINK_CHANNELS = 4
 
 UNARY = set("Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Neg Relu Sigmoid Sqrt Tanh".split())
 BINARY = {"Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub"}
 
 
 class _Model:
-    def __init__(self) -> None:
+    def __init__(self, dtype: str) -> None:
+        self.dtype = np.float16 if dtype == "float16" else np.float32
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
         self.feeds: Feeds = {}
@@ -34,23 +36,36 @@ class _Model:
 
     def constant(self, array: Array | float) -> str:
         name = f"w{len(self.weights)}"
-        held = array if isinstance(array, np.ndarray) else np.array(array, np.float32)
+        held = array if isinstance(array, np.ndarray) else np.array(array, self.dtype)
         self.weights.append(numpy_helper.from_array(held, name))
         return name
 
-    def operand(self, operand: Operand, blocked: bool) -> str:
-        if operand.scalar is not None:
-            name = self.constant(operand.scalar)
-        elif operand.constant:
-            name = self.constant(np.full(operand.shape, 0.01, np.float32))
+    def full(self, shape: Shape) -> str:
+        return self.constant(np.full(shape, 0.01, self.dtype))
+
+    def operand(self, operand: Operand) -> str:
+        """An activation is made just before its use, so it has the layout and the warmth of one."""
+        shape = operand.shape
+        if operand.origin == "constant":
+            name = self.full(shape) if operand.scalar is None else self.constant(operand.scalar)
         else:
-            name = f"x{len(self.feeds)}"
-            self.feeds[name] = np.full(operand.shape, 0.5, np.float32)
-            if blocked and len(operand.shape) == 4:
-                # A sum fuses into a convolution only if it arrives in the blocked layout too.
-                name = self.node("MaxPool", name, prefix=SCAFFOLD, kernel_shape=[1, 1])
-        self.shapes[name] = operand.shape
+            name, tiled = f"x{len(self.feeds)}", operand.origin == "tiled"
+            self.feeds[name] = np.full(
+                (shape[0], 1, *shape[2:]) if tiled else shape, 0.5, self.dtype
+            )
+            if tiled:  # from one channel, a convolution needs no reorder of its own
+                name = self.node("Conv", name, self.full((shape[1], 1, 1, 1)), prefix=SCAFFOLD)
+            # After an activation, nothing more fuses into that convolution.
+            name = self.node("Relu" if tiled else "Abs", name, prefix=SCAFFOLD)
+        self.shapes[name] = shape
         return name
+
+    def sink(self, name: str, step: Step) -> str:
+        """Reads a result in the layout that the next layer would, and lets the kernel fuse freely."""
+        if step.leaves != "tiled":
+            return self.node("Sign", name, prefix=SCAFFOLD)
+        weight = self.full((SINK_CHANNELS, step.shape[1], 1, 1))
+        return self.node("Conv", name, weight, prefix=SCAFFOLD, strides=step.shape[2:])
 
 
 def _window(attrs: dict[str, Any]) -> dict[str, Any]:
@@ -75,6 +90,8 @@ def _linear(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
 
 def _map(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
     fn = attrs["fn"]
+    if fn in ("Cast", "Identity"):
+        return inputs[0]
     if fn == "Silu":
         return model.node("Mul", inputs[0], model.node("Sigmoid", inputs[0]))
     if fn == "Clip" and len(inputs) == 1:
@@ -88,12 +105,12 @@ def _map(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
 
 def _normalize(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
     shape, count = attrs["shape"], len(attrs["dims"])
-    scale = model.constant(np.ones(shape[-count:], np.float32))
+    scale = model.constant(np.ones(shape[-count:], model.dtype))
     return model.node("LayerNormalization", *inputs, scale, axis=-count)
 
 
 def _reduce(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
-    if attrs["dims"] == [2, 3] and attrs["keepdims"] and len(attrs["shape"]) == 4:
+    if attrs.get("pooling"):
         return model.node("GlobalAveragePool", *inputs)
     dims = model.constant(np.array(attrs["dims"], np.int64))
     return model.node("ReduceMean", *inputs, dims, keepdims=int(attrs["keepdims"]))
@@ -124,21 +141,24 @@ def _attention(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
     key, value = (
         name
         if model.shapes[name][:-2] == heads
-        else model.operand(Operand(heads + model.shapes[name][-2:], False), False)
+        else model.operand(Operand(heads + model.shapes[name][-2:], "plain"))
         for name in (key, value)
     )
     key = model.node("Transpose", key, perm=[*range(rank - 2), rank - 1, rank - 2])
     scores = model.node("MatMul", query, key)
-    scores = model.node("Add", scores, *mask) if mask else scores
-    return model.node("MatMul", model.node("Softmax", scores), value)
+    weights = model.node("Softmax", model.node("Add", scores, *mask) if mask else scores)
+    if mask:
+        weights = model.node("Where", model.node("IsNaN", weights), model.constant(0.0), weights)
+    return model.node("MatMul", weights, value)
 
 
 BUILDERS: dict[str, Callable[[_Model, list[str], dict[str, Any]], str]] = {
     "attention": _attention,
     "axiswise": _axiswise,
     "batch_norm": lambda model, inputs, attrs: model.node("BatchNormalization", *inputs),
+    "concat": lambda model, inputs, attrs: model.node("Concat", *inputs, axis=1),
     "conv": _conv,
-    "copy": lambda model, inputs, attrs: model.node("Neg", *inputs),
+    "copy": lambda model, inputs, attrs: model.node("Add", inputs[0], inputs[0]),
     "linear": _linear,
     "map": _map,
     "matmul": lambda model, inputs, attrs: model.node("MatMul", *inputs),
@@ -148,26 +168,34 @@ BUILDERS: dict[str, Callable[[_Model, list[str], dict[str, Any]], str]] = {
 }
 
 
-def kernel_model(kernel: Kernel) -> tuple[onnx.ModelProto, Feeds]:
-    model = _Model()
+def kernel_model(kernel: Kernel, hollow: bool = False) -> tuple[onnx.ModelProto, Feeds]:
+    """A `hollow` model has the scaffold alone."""
+    model = _Model(kernel[0].dtype)
     names: dict[int | Operand, str] = {}
-    steps: Sequence[Step] = kernel
-    for index, step in enumerate(steps):
+    ends = []
+    for index, step in enumerate(kernel):
         for operand in step.operands:
             if operand not in names and isinstance(operand, Operand):
-                names[operand] = model.operand(
-                    operand, blocked=kernel[0].op == "conv" and index > 0
-                )
+                names[operand] = model.operand(operand)
         inputs = [names[operand] for operand in step.operands]
-        names[index] = BUILDERS[step.op](model, inputs, {**dict(step.attrs), "shape": step.shape})
+        if hollow:
+            ends += [model.node("ReduceMax", name) for name in inputs if name.startswith(SCAFFOLD)]
+            names[index] = model.node(
+                "Expand", ends[-1], model.constant(np.array(step.shape, np.int64))
+            )
+        elif is_fused_affine(kernel, index):
+            names[index] = inputs[0]
+        else:
+            names[index] = BUILDERS[step.op](
+                model, inputs, {**dict(step.attrs), "shape": step.shape}
+            )
         model.shapes[names[index]] = step.shape
-    # A graph's own outputs are never fused away, so each is read by one more node.
-    escaping = [names[index] for index, step in enumerate(steps) if step.escapes]
-    outputs = [
-        onnx.ValueInfoProto(name=model.node("Sign", name, prefix=SCAFFOLD)) for name in escaping
-    ]
+    ends += [model.sink(names[index], step) for index, step in enumerate(kernel) if step.leaves]
+    outputs = [onnx.ValueInfoProto(name=name) for name in ends]
     declared = [
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape)
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+        )
         for name, array in model.feeds.items()
     ]
     graph = helper.make_graph(model.nodes, "kernel", declared, outputs, model.weights)

@@ -1,15 +1,11 @@
-"""ONNX Runtime on this machine's processor."""
+"""ONNX Runtime, on the processor or on any other provider that is installed."""
 
 from __future__ import annotations
 
 import json
-import os
-import platform
-import re
-import sys
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,88 +13,93 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from ...compiler.errors import InputError, first_line
 from ...compiler.graph import Feeds
-from ...compiler.kernels import Kernel, Operand, Step
+from ...compiler.kernels import Kernel
 from ...compiler.protocols import Emitted
-from ...compiler.report import Latency
-from ..onnx.runtime import accepted, open_session, session_options
+from ...compiler.timing import milliseconds
+from ..onnx.runtime import CPU, accepted, open_session, session_options
 from .kernel_models import SCAFFOLD, kernel_model
-from .timing import time_in_turns
-
-KERNEL_ROUNDS = 7
-# The width of a vector of floats, where the runtime has no blocked layout to tell a tile by.
-PLAIN_TILE = 4
+from .machine import KERNEL_ROUNDS, machine_fingerprint
 
 
-class OrtCpu:
-    name = "ort-cpu"
+def target_name(provider: str) -> str:
+    return f"ort-{provider.removesuffix('ExecutionProvider').lower()}"
 
-    def __init__(self, threads: int = 1) -> None:
-        self.threads = threads
 
-    def _options(self) -> ort.SessionOptions:
-        return session_options(optimize=True, threads=self.threads)
+class OrtProvider:
+    """A provider's profile may show launches rather than work, so kernels are timed by the clock."""
 
-    @cached_property
-    def tile(self) -> int:
-        """The runtime pads a convolution's filters to its block size, so four of them show it."""
-        operands = (Operand((1, 4, 8, 8), False), Operand((4, 4, 1, 1), True))
-        attrs = {
-            "strides": (1, 1),
-            "pads": "SAME_UPPER",
-            "dilations": (1, 1),
-            "groups": 1,
-            "transposed": False,
-        }
-        model, _ = kernel_model((Step("conv", tuple(attrs.items()), operands, (1, 4, 8, 8), True),))
-        with TemporaryDirectory() as folder:
-            options = self._options()
-            options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
-            open_session(model, options)
-            weights = onnx.load(options.optimized_model_filepath).graph.initializer
-        return max(PLAIN_TILE, *(int(weight.dims[0]) for weight in weights))
+    def __init__(self, provider: str, threads: int = 1) -> None:
+        self.provider, self.threads, self.name = provider, threads, target_name(provider)
 
     def fingerprint(self) -> dict[str, str]:
-        return {
-            "target": self.name,
-            "processor": _processor(),
-            "cores": str(os.cpu_count()),
-            "runtime": ort.__version__,
-            "threads": str(self.threads),
-        }
+        devices = (d.device for d in ort.get_ep_devices() if d.ep_name == self.provider != CPU)
+        described = {"device": " ".join(f"{d.vendor} {d.device_id}" for d in devices)}
+        return machine_fingerprint(self.name, self.threads, ort.__version__) | described
 
-    def time_kernels(self, kernels: Sequence[Kernel]) -> list[float]:
-        """Kernels take turns, so each finds the cache as cold as it would inside a model."""
+    def _open(self, model: onnx.ModelProto, profile: Path | None = None) -> ort.InferenceSession:
+        options = session_options(optimize=True, threads=self.threads)
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        try:
+            session = open_session(model, options, self.provider)
+        except Exception as error:
+            raise InputError(f"{self.name} cannot load the model: {first_line(error)}") from error
+        if self.provider not in session.get_providers():  # it would fall back without a word
+            raise InputError(f"{self.provider} is installed but did not start")
+        return session
+
+    def runner(self, model: Emitted) -> Callable[[Feeds], object]:
+        session = self._open(model.onnx())
+        names = [spec.name for spec in session.get_inputs()]
+        return lambda feeds: session.run(None, {name: feeds[name] for name in names})
+
+    def time_kernels(self, kernels: Sequence[Kernel]) -> list[list[float]]:
+        """Less the time of a model that only moves the same inputs and outputs."""
+        pairs = []
+        for kernel in kernels:
+            built = (kernel_model(kernel, hollow=hollow) for hollow in (False, True))
+            sessions = [(self._open(model), feeds) for model, feeds in built]
+            pairs.append([partial(s.run, None, accepted(s, feeds)) for s, feeds in sessions])
+        rounds = [
+            [[milliseconds(run) for run in pair] for pair in pairs] for _ in range(KERNEL_ROUNDS)
+        ]
+        full, hollow = np.array(rounds[1:]).T
+        return [list(times) for times in full - np.median(hollow, axis=1, keepdims=True)]
+
+
+class OrtCpu(OrtProvider):
+    """Here the profiler tells a kernel, with the reorders that it forces, from its scaffold."""
+
+    def __init__(self, threads: int = 1) -> None:
+        super().__init__(CPU, threads)
+
+    def time_kernels(self, kernels: Sequence[Kernel]) -> list[list[float]]:
         with TemporaryDirectory() as folder:
             sessions = []
             for index, kernel in enumerate(kernels):
                 model, feeds = kernel_model(kernel)
-                options = self._options()
-                options.enable_profiling = True
-                options.profile_file_prefix = str(Path(folder, str(index)))
-                sessions.append((open_session(model, options), feeds))
+                sessions.append((self._open(model, Path(folder, str(index))), feeds))
             for session, feeds in sessions * KERNEL_ROUNDS:
                 session.run(None, feeds)
-            return [_kernel_time(Path(session.end_profiling())) for session, _ in sessions]
-
-    def compare(self, before: Emitted, after: Emitted, feeds: Feeds, seconds: float) -> Latency:
-        sessions = (open_session(model.onnx(), self._options()) for model in (before, after))
-        first, second = (partial(s.run, None, accepted(s, feeds)) for s in sessions)
-        return Latency(self.name, self.threads, *time_in_turns(first, second, seconds))
+            profiles = (Path(session.end_profiling()) for session, _ in sessions)
+            return list(map(_kernel_times, profiles, kernels))
 
 
-def _processor() -> str:
-    """Linux gives the processor's name only in /proc."""
-    described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-    names = re.findall(r"^(?:model name|model|cpu family|CPU part)\s*: (.*)", described, re.M)
-    return " ".join(dict.fromkeys([platform.machine(), *names, platform.processor()])).strip()
-
-
-def _kernel_time(profile: Path) -> float:
-    """Noise only ever adds time, so a low quantile is the steadiest figure."""
-    microseconds = defaultdict(list)
+def _kernel_times(profile: Path, kernel: Kernel) -> list[float]:
+    microseconds, reorders = defaultdict(list), {}
     for event in json.loads(profile.read_text()):
-        if event["name"].endswith("_kernel_time") and not event["name"].startswith(SCAFFOLD):
-            if not event["args"]["op_name"].startswith("Reorder"):
-                microseconds[event["name"]].append(event["dur"])
-    return float(sum(np.quantile(times, 0.25) for times in microseconds.values())) / 1e3
+        name = event["name"]
+        if name.endswith("_kernel_time") and not name.startswith(SCAFFOLD):
+            microseconds[name].append(event["dur"])
+            if event["args"]["op_name"] == "ReorderOutput":
+                reorders[name] = int(event["args"]["output_size"])
+    # Each tiled sink ends in a reorder of a single pixel.
+    for name in sorted(reorders, key=reorders.__getitem__)[
+        : sum(s.leaves == "tiled" for s in kernel)
+    ]:
+        del microseconds[name]
+    return [
+        sum(run) / 1e3 for run in zip([0] * KERNEL_ROUNDS, *microseconds.values(), strict=True)
+    ][1:]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ...compiler.errors import InputError
+from ...compiler.execute.executor import to_tensor
 from ...compiler.graph import Feeds, Shape
 from ...compiler.samples import as_array, resized
 
@@ -121,6 +122,13 @@ class Call:
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = pytree.tree_unflatten(self.fed(self.feeds).leaves, self.structure)
         return args, kwargs
+
+    def moved(self, feeds: Feeds, device: torch.device, dtype: torch.dtype) -> Any:
+        """The arguments for timing: sent to a device, and otherwise not copied."""
+        tensors = {name: to_tensor(array).to(device) for name, array in feeds.items()}
+        cast = {name: t.to(dtype) if t.is_floating_point() else t for name, t in tensors.items()}
+        pairs = zip(self.names, self.leaves, strict=True)
+        return pytree.tree_unflatten([cast[n] if n else leaf for n, leaf in pairs], self.structure)
 
     def run(self, module: nn.Module) -> list[Tensor]:
         args, kwargs = self.arguments

@@ -107,17 +107,40 @@ def capture(
         ) from error
 
 
+def _translate(model: Any, args: Any, kwargs: Any, names: list[str]) -> onnx.ModelProto:
+    program = torch.onnx.export(model, args, kwargs=kwargs, input_names=names, verbose=False)
+    assert program is not None
+    proto: onnx.ModelProto = program.model_proto
+    return proto
+
+
+def _without_strides(module: nn.Module, args: Any, kwargs: Any) -> torch.export.ExportedProgram:
+    """The exporter trips over views of an attention's output, whose strides it changes itself."""
+    program, aten = torch.export.export(module, args, kwargs, strict=False), torch.ops.aten
+    for node in list(program.graph.nodes):
+        if node.target is aten.view.default:
+            node.target = aten.reshape.default
+        if node.target is aten.scaled_dot_product_attention.default:
+            with program.graph.inserting_after(node):
+                copy = program.graph.call_function(
+                    aten.clone.default, (node,), {"memory_format": torch.contiguous_format}
+                )
+            node.replace_all_uses_with(copy, lambda user: user is not copy)  # noqa: B023
+            copy.meta.update(node.meta)
+    program.graph_module.recompile()
+    return program
+
+
 def export_onnx(module: nn.Module, call: Call) -> onnx.ModelProto:
     """At the call's shapes, with inputs named after forward's arguments."""
     args, kwargs = call.arguments
     names = [name for name in call.names if name]
     try:
         with _quietly():
-            program = torch.onnx.export(
-                module, args, kwargs=kwargs, input_names=names, dynamo=True, verbose=False
-            )
-            assert program is not None
-            model: onnx.ModelProto = program.model_proto
+            try:
+                model = _translate(module, args, kwargs, names)
+            except torch.onnx.OnnxExporterError:
+                model = _translate(_without_strides(module, args, kwargs), args, kwargs, names)
     except Exception as error:
         cause = error.__cause__ or error
         raise InputError(f"torch cannot export the model to ONNX: {first_line(cause)}") from error

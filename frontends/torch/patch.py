@@ -22,11 +22,16 @@ def patch_graph(reader: Reader, cut: Cut, contents: Callable[[Tensor], Tensor]) 
     for size in reader.sizes:
         if (new := size.resize(cut)) != size.old:
             _set_size(nodes[size.node.name], size.slot, size.old, new)
+    for product, features in cut.bypassed.items():
+        source = next(n for n, value in reader.values.items() if value is features)
+        nodes[product.output.name].replace_all_uses_with(nodes[source.name])
     for node in nodes.values():
         is_metadata_check = node.target is torch.ops.aten._assert_tensor_metadata.default
         if is_metadata_check:
             graph.erase_node(node)
         node.meta.pop("val", None)
+    if cut.gates:
+        graph.eliminate_dead_code(lambda node: node.op not in ("call_function", "get_attr"))
     patched = fx.GraphModule(reader.captured, graph)
     replacements: dict[int, Tensor] = {}
     for name, tensor in list(named_tensors(patched)):

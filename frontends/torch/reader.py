@@ -84,6 +84,11 @@ class Reader(Builder):
         outputs = [self.values[n] for n in graph.output_node().all_input_nodes if n in self.values]
         return Graph(inputs, self.nodes, outputs)
 
+    def nodes_under(self, path: str) -> list[Node]:
+        """Those that a module ran, its submodules' included."""
+        inside = (p for p in self.scopes if not path or f"{p}.".startswith(f"{path}."))
+        return [node for scope in inside for node in self.scopes[scope]]
+
     @staticmethod
     def scope_of(node: fx.Node) -> str:
         """The path of the module whose own code ran a node."""

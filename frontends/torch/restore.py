@@ -19,13 +19,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ...compiler.barriers import Barrier
 from ...compiler.cut import Cut
 from ...compiler.errors import first_line
 from .calls import Call, tensors_in
 from .layers import layer_sizes
 from .reader import Reader
 
-# For each module path, the attributes to set.
+# For each module path, the attributes to set. None swaps a submodule for an identity.
 Attributes = dict[str, dict[str, Any]]
 
 MOST_TRIALS = 256  # for one module
@@ -75,6 +76,9 @@ def set_attributes(model: nn.Module, attributes: Attributes) -> nn.Module:
         module = model.get_submodule(path)
         for name, value in values.items():
             old = getattr(module, name)
+            if value is None:
+                setattr(module, name, nn.Identity())
+                continue
             setattr(module, name, type(old)(value) if isinstance(old, list | tuple) else value)
     return model
 
@@ -102,11 +106,14 @@ class Restorer:
 
     def attributes(self, call: Call, matches: Callable[[list[Tensor]], bool]) -> Attributes:
         """What to set so that `matches` accepts the model's outputs."""
-        model = self._build().eval()
+        for gate in self._cut.gates:
+            parent, _, child = self._gate_path(gate).rpartition(".")
+            self._found[parent][child] = None
+        model = set_attributes(self._build().eval(), self._found)
         for path, module in model.named_modules():
             sizes = layer_sizes(module, self._reader.scopes.get(path, []), self._cut)
             self._found[path] |= {k: v for k, v in sizes.items() if v != getattr(module, k)}
-            set_attributes(model, {path: self._found[path]})
+            set_attributes(model, {path: sizes})
             if not sizes or isinstance(module, nn.MultiheadAttention):
                 module.forward = partial(self._watched, path, module, module.forward)
         with suppress(Exception):  # `_faults` has the cause, and the run below has the last word
@@ -124,6 +131,16 @@ class Restorer:
             except Exception as error:
                 cause = first_line(error)
         raise self._faults[0] if self._faults else ClassMismatch("", model, cause)
+
+    def _gate_path(self, gate: Barrier) -> str:
+        """The submodule that is the gate and nothing else."""
+        scopes = self._reader.scopes
+        path = next(path for path, nodes in scopes.items() if gate.nodes[-1] in nodes)
+        others = (node for node in self._reader.nodes_under(path) if node not in gate.nodes)
+        if not path or any(node.output.varies and not node.computes("Identity") for node in others):
+            module = self._build().get_submodule(path)
+            raise ClassMismatch(path, module, "its gate is not a submodule of its own")
+        return path
 
     def _watched(
         self,
@@ -205,9 +222,8 @@ class Restorer:
         }
         if not named or layer_sizes(module, self._reader.scopes.get(path, []), self._cut):
             return {}
-        inside = [p for p in self._reader.scopes if not path or f"{p}.".startswith(f"{path}.")]
         analysis, described = self._cut.analysis, {}
-        rules = [analysis.rules[node] for p in inside for node in self._reader.scopes[p]]
+        rules = [analysis.rules[node] for node in self._reader.nodes_under(path)]
         for name, held in named.items():
             if _HEAD_COUNT.search(name):
                 axes = [axis for rule in rules for axis in rule.heads if analysis.shares(axis)]

@@ -121,7 +121,7 @@ class EmittedModule:
     @cached_property
     def attributes(self) -> Attributes | ClassMismatch:
         """What makes the user's class compute the compact graph, or why nothing does."""
-        if not self._cut.removed.any():
+        if self._cut.is_empty:
             return {}
         source, seen = self.source, Sightings()
         Recorder(self.graph_module, lambda _, tensor: seen.add(tensor)).record(
@@ -147,13 +147,7 @@ class EmittedModule:
     def obstacles(self) -> list[Node]:
         if not isinstance(self.attributes, ClassMismatch):
             return []
-        path, scopes = self.attributes.path, self.source.reader.scopes
-        return [
-            n
-            for p, nodes in scopes.items()
-            if not path or f"{p}.".startswith(f"{path}.")
-            for n in nodes
-        ]
+        return self.source.reader.nodes_under(self.attributes.path)
 
     def _build(self, contents: Callable[[Tensor], Tensor]) -> nn.Module:
         if isinstance(self.attributes, ClassMismatch):
@@ -173,6 +167,9 @@ class EmittedModule:
         self._weights_at_birth = weights_hash(model)
         devices = {parameter.device for parameter in original.parameters()}
         return model.to(devices.pop()) if len(devices) == 1 else model
+
+    def for_timing(self) -> nn.Module:
+        return self._build(self._copied)
 
     def as_graph_module(self) -> fx.GraphModule:
         """With symbolic sizes if the module can be captured so, and else for the example's only."""

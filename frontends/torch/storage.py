@@ -39,7 +39,7 @@ class _Arguments(Record):
 class _ModuleFile(Record):
     format: Literal["secateur-module"]
     version: Literal[1]
-    attributes: dict[str, dict[str, int | list[int]]]
+    attributes: dict[str, dict[str, int | list[int] | None]]
     arguments: _Arguments | None  # only for an FX GraphModule
 
 
@@ -83,13 +83,11 @@ def read_module(folder: Path, fresh: nn.Module) -> nn.Module:
     if record.arguments is not None:
         source = TorchSource(fresh, _example_call(record.arguments), {})
         fresh = source.emit(*plan.resolve(Analysis(source.graph))).as_graph_module()
-    contents = {id(tensor): saved[name] for name, tensor in named_tensors(fresh) if name in saved}
-    if lacking := [name for name, p in fresh.named_parameters() if id(p) not in contents]:
+    model = set_attributes(copy_with(fresh, lambda tensor: tensor).train(), record.attributes)
+    contents = {id(tensor): saved[name] for name, tensor in named_tensors(model) if name in saved}
+    if lacking := [name for name, p in model.named_parameters() if id(p) not in contents]:
         raise InputError(f"{folder / TENSORS} lacks '{lacking[0]}'")
-    model = copy_with(
-        fresh, lambda tensor: contents.get(id(tensor), tensor).to(tensor.device, copy=True)
-    )
-    return set_attributes(model.train(), record.attributes).eval()
+    return copy_with(model, lambda t: contents.get(id(t), t).to(t.device, copy=True)).eval()
 
 
 def _example_call(arguments: _Arguments) -> Call:

@@ -18,10 +18,9 @@ import numpy as np
 import onnx
 
 from ...compiler.graph import Array
-from ...frontends.onnx.source import EmittedOnnx
-from ...frontends.targets.ort import OrtCpu
 from ...frontends.torch.calls import Call
 from ...frontends.torch.capture import export_onnx
+from ...latency import bench
 from ..text import table
 from .tasks import load_task, predictions
 
@@ -67,7 +66,7 @@ def _rows(case: str, frontends: tuple[str, ...], data: Path, folder: Path) -> li
         )
         small = onnx.load(folder / "small.onnx")
         # Timed afresh, so that the figure is not the one by which the search stopped.
-        latency = OrtCpu().compare(EmittedOnnx(dense), EmittedOnnx(small), task.example, 15)
+        latency = bench(dense, small, task.example, seconds=10)
         predicted = predictions(small, inputs)
         lost = 100 * ((original() == labels).astype(float) - (predicted == labels))
         rows.append(

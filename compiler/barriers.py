@@ -1,0 +1,142 @@
+"""Finds fusion barriers: reductions over a whole feature map, which must end before work goes on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from .graph import Graph, Node, Value
+
+SQUASHES = ("Clip", "HardSigmoid", "Sigmoid", "Softmax")
+LARGEST_GATE = 48  # nodes
+
+
+@dataclass(eq=False, repr=False)
+class Barrier:
+    """`nodes` run from the reduction on. For a gate, the last one multiplies `features` by `gate`."""
+
+    kind: str  # "squeeze-excite", "spatial-gate", "global-reduction" or "global-norm"
+    variant: str | None  # of a squeeze-excite block: "se", "eca" or "cbam"
+    name: str
+    nodes: list[Node]
+    features: Value
+    gate: Value | None = None
+
+    steps = 1  # to the search, a gate is a group that keeps all or nothing
+
+    @property
+    def passes(self) -> int:
+        """The reads and writes of the feature map that fusion would otherwise save."""
+        reads = sum(
+            node.op == "reduce" and node.inputs[0].size >= self.features.size for node in self.nodes
+        )
+        return max(reads, 1) + 2 * (self.gate is not None or self.kind == "global-norm")
+
+    @property
+    def anchor(self) -> Value | None:
+        """The first weight that it has, by which a plan names it."""
+        layers = (node for node in self.nodes if node.op in ("conv", "linear"))
+        for value in (node.inputs[1] for node in layers):
+            while value.producer and value.producer.inputs:
+                value = value.producer.inputs[0]
+            if value.is_stored:
+                return value
+        return None
+
+    def __repr__(self) -> str:
+        return f"<{self.name}: {self.kind}>"
+
+
+def _is_global(node: Node) -> bool:
+    """Over several axes of a map, over a sequence, or over the channels of an image."""
+    if node.op not in ("reduce", "normalize") or not node.inputs[0].varies:
+        return False
+    x, dims = node.inputs[0], node.attrs["dims"]
+    if x.rank < 3 or prod(x.shape[dim] for dim in dims) == 1:
+        return False
+    return len(dims) > 1 or (node.op == "reduce" and (x.rank == 3 or dims == [1]))
+
+
+def _source(value: Value) -> Value:
+    while value.producer and (
+        value.producer.op in ("reshape", "transpose") or value.producer.computes("Identity", "Cast")
+    ):
+        value = value.producer.inputs[0]
+    return value
+
+
+def _cone(gate: Value, features: Value) -> set[Node] | None:
+    """The nodes that make `gate`, if it is a function of reductions of maps like `features` alone."""
+    nodes: set[Node] = set()
+    pending = [gate]
+    while pending:
+        node = pending.pop().producer
+        if node is None or len(nodes) > LARGEST_GATE:
+            return None
+        if node in nodes:
+            continue
+        nodes.add(node)
+        if _is_global(node) and node.op == "reduce" and node.inputs[0].size == features.size:
+            continue
+        stretches = node.op == "expand" or node.computes("expand_as")
+        if node.output.size >= features.size and not stretches:
+            return None
+        pending += [value for value in node.inputs[: 1 if stretches else None] if value.varies]
+    return nodes
+
+
+def _common_name(nodes: list[Node]) -> str:
+    """The module that holds the gate's layers, or else its first layer."""
+    names = [node.name for node in nodes if node.op in ("conv", "linear")]
+    mark = "/" if "/" in names[0] else "."
+    shared = []
+    for parts in zip(*(name.split(mark)[:-1] for name in names), strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    return mark.join(shared) or names[0]
+
+
+def _gate(product: Node, order: dict[Node, int]) -> Barrier | None:
+    for features, gate in (product.inputs, product.inputs[::-1]):
+        cone = _cone(gate, features) if features.shape == product.output.shape else None
+        if not cone or not any(node.computes(*SQUASHES) for node in cone):
+            continue
+        nodes = [*sorted(cone, key=order.__getitem__), product]
+        layers = [node for node in nodes if node.op in ("conv", "linear")]
+        reductions = [node for node in nodes if _is_global(node)]
+        if not layers or not reductions:
+            continue
+        x, dims = reductions[0].inputs[0], reductions[0].attrs["dims"]
+        kind, variant = "squeeze-excite", None
+        if x.rank > 3 and len(dims) == 1:
+            kind = "spatial-gate"
+        elif layers[0].op == "conv" and layers[0].inputs[0].shape[1] == 1:
+            variant = "eca"
+        else:
+            variant = "cbam" if any(node.computes("Max") for node in reductions) else "se"
+        return Barrier(kind, variant, _common_name(nodes), nodes, features, gate)
+    return None
+
+
+def find_barriers(graph: Graph) -> list[Barrier]:
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    products = (
+        node
+        for node in graph.nodes
+        if node.computes("Mul")
+        and node.output.rank > 2
+        and [v.varies for v in node.inputs] == [True] * 2
+    )
+    barriers = [barrier for node in products if (barrier := _gate(node, order))]
+    gated = {node for barrier in barriers for node in barrier.nodes}
+    for node in graph.nodes:
+        # A statistic over the last axis of tokens is local to each of them.
+        if (
+            node not in gated
+            and _is_global(node)
+            and node.attrs["dims"] != [node.inputs[0].rank - 1]
+        ):
+            kind = "global-reduction" if node.op == "reduce" else "global-norm"
+            barriers.append(Barrier(kind, None, node.name, [node], _source(node.inputs[0])))
+    return sorted(barriers, key=lambda barrier: order[barrier.nodes[0]])

@@ -1,0 +1,99 @@
+"""Replaces squeeze-excite gates by their calibration means, folded into a neighbouring layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ..compiler.barriers import Barrier
+from ..compiler.execute.executor import Executor
+from ..compiler.execute.layers import Layer
+from ..compiler.execute.writeback import Slot
+from ..compiler.graph import Axis, Value
+from .job import Job
+
+# Tensors to multiply, each along one of its axes.
+Homes = list[tuple[Slot, int]]
+
+
+def offer_gates(job: Job) -> None:
+    """Lets the search remove each gate whose mean has somewhere to go."""
+    if not job.has_speed_goal or not job.rewrite_gates:
+        return
+    executor, graph = Executor(job.analysis, ()), job.analysis.graph
+    for gate in job.analysis.barriers:
+        inner = set(gate.nodes)
+        is_closed = all(
+            inner.issuperset(graph.readers[value]) and value not in graph.outputs
+            for node in gate.nodes[:-1]
+            for value in node.outputs
+        )
+        is_kept = job.kept.intersection(gate.nodes)
+        if (
+            gate.kind == "squeeze-excite"
+            and gate.anchor
+            and is_closed
+            and not is_kept
+            and _homes(executor, gate)
+        ):
+            job.legal[gate] = [0, 1]
+
+
+def channel_axis(gate: Barrier) -> Axis | None:
+    """The one axis besides the batch along which the gate varies."""
+    reduced = next(node for node in gate.nodes if node.op == "reduce")
+    x = reduced.inputs[0]
+    free = [
+        axis for axis in x.axes()[1:] if axis.dim not in reduced.attrs["dims"] and axis.size > 1
+    ]
+    return free[0] if len(free) == 1 and x is gate.features else None
+
+
+def _homes(executor: Executor, gate: Barrier) -> Homes | None:
+    """The columns of the layers after the gate, or else the outputs of the layer or norm before."""
+    analysis, axis, y = executor.analysis, channel_axis(gate), gate.nodes[-1].output
+    if axis is None:
+        return None
+    readers, before = analysis.graph.readers[y], gate.features.producer
+    places: list[tuple[Value, int]] = []
+    if y not in analysis.graph.outputs and all(
+        Layer.fits(node) and analysis.rules[node].contracted == [y.axis(axis.dim)]
+        for node in readers
+    ):
+        places = [(n.inputs[1], int(n.op == "conv" or n.attrs["transposed"])) for n in readers]
+    elif (
+        before
+        and set(gate.nodes).issuperset(analysis.graph.readers[gate.features])
+        and gate.features not in analysis.graph.outputs
+    ):
+        if before.op == "batch_norm" and axis.dim == 1:
+            places = [(value, 0) for value in before.inputs[1:3]]
+        elif before.op == "conv" and not before.attrs["transposed"] and axis.dim == 1:
+            places = [(value, 0) for value in before.inputs[1:]]
+    slots = [(Slot.of(executor, value), dim) for value, dim in places]
+    homes = [(slot, dim) for slot, dim in slots if slot]
+    return homes if homes and len(homes) == len(slots) else None
+
+
+def fold_gates(
+    executor: Executor, gates: Iterable[Barrier], means: dict[Barrier, Tensor]
+) -> list[Value]:
+    """Changes the executor's weights, and returns those that it changed."""
+    written = []
+    for gate in gates:
+        for slot, dim in _homes(executor, gate) or ():
+            weight = executor.static(slot.value)
+            factor = means[gate].view(-1, *[1] * (weight.ndim - 1 - dim))
+            slot.add(executor, weight * (factor - 1))
+            written.append(slot.stored)
+    return written
+
+
+def gate_mean(gate: Barrier, values: Tensor, features: Tensor) -> Tensor:
+    """One chunk's mean for each channel; tensors carry the item axis."""
+    axis = channel_axis(gate)
+    assert axis is not None
+    stretched = torch.broadcast_to(values, features.shape)
+    return stretched.mean([dim for dim in range(features.ndim) if dim != axis.dim + 1])
