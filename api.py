@@ -191,4 +191,4 @@ def _result(opened: Opened, job: Job, report: Report, baked: bool = False) -> Re
     plan = Plan.of(job.cut, job.refitted, opened.source.origin())
     if baked:
         plan.edits.insert(0, Bake())
-    return Result(job.emitted.model, plan, report, job.emitted, opened.files)
+    return Result(job.model, plan, report, job.emitted, opened.files)

@@ -23,10 +23,14 @@ def plan_path(output: Path) -> Path:
     return output.with_suffix(".plan.json")
 
 
-def output_files(path: Path) -> list[Path]:
-    """What `Result.save` is sure to write, in a folder that exists."""
+def output_files(path: Path, is_onnx: bool) -> list[Path]:
+    """What `Result.save` is sure to write, in a folder that exists. Refuses a name that misleads."""
     if path.suffix.lower() == ".onnx":
         return [path, plan_path(path)]
+    if is_onnx:
+        raise InputError(f"an ONNX model is saved to a name that ends in .onnx, not {path}")
+    if path.suffix.lower() in (".pt", ".pth", ".pt2", ".safetensors"):
+        raise InputError(f"a module is saved as NAME.onnx or as a folder, not as {path}")
     return [path / "plan.json"] if path.is_dir() else [path]
 
 
@@ -44,13 +48,11 @@ class Result:
         """Write `NAME.onnx` with its plan beside it, or a module as a folder for `secateur.load`."""
         path, is_onnx = Path(path), self.report.form == "onnx"
         module = cast("EmittedModule", self._emitted)
-        if path.suffix.lower() == ".onnx":
+        if plan_path(path) in output_files(path, is_onnx):
             with staged(path.parent, force, self._input_files) as scratch:
                 write_model(self.model if is_onnx else module.current_onnx(), scratch / path.name)
                 self.plan.write(plan_path(scratch / path.name))
                 return [path.parent / file.name for file in sorted(scratch.iterdir())]
-        if is_onnx:
-            raise InputError(f"an ONNX model is saved to a name that ends in .onnx, not {path}")
 
         from .frontends.torch.storage import PLAN, write_module
 

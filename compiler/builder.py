@@ -42,7 +42,7 @@ class Builder:
             **runners,
         )
         varies = op != "shape" and any(value.varies for value in node.operands)
-        static = all(value.static for value in node.operands)
+        static = all(value.static for value in node.operands) and not node.attrs.get("random")
         for value in outputs:
             value.producer, value.varies, value.static = node, varies, static
         self.nodes.append(node)

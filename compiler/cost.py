@@ -21,7 +21,7 @@ from .tiles import aligned_steps
 
 # The shares of a width at which kernels are measured. From one tile-aligned width to another,
 # time is close to linear in each width; within a tile, it is that of the whole tile.
-MEASURED_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+MEASURED_SHARES = np.linspace(0, 1, 7)
 
 # What the search decides on: how much of a group stays, or whether a gate does.
 Choice = Group | Barrier

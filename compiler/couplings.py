@@ -94,8 +94,9 @@ def _reduce(node: Node) -> Rule:
 def _axiswise(node: Node) -> Rule:
     """Mixes positions along `dims` only: softmax, pooling, resizing, a running sum."""
     rule, dims = Rule(), node.attrs["dims"]
-    for output in node.outputs:
-        rule.tie(_others(node.inputs[0], dims), _others(output, dims))
+    for value in node.inputs:
+        pairs = zip(_others(value, dims), _others(node.output, dims), strict=True)
+        rule.same += [(a, b) for a, b in pairs if a.size == b.size]
     return rule
 
 

@@ -25,7 +25,7 @@ from .protocols import Target
 # Kernels are timed in batches, taking turns, so each finds the cache as cold as inside a model.
 BATCH_KERNELS = 24
 # A batch is timed again if its kernels' upper quartiles are this far above their lower ones.
-CALM_SPREAD = 0.12
+CALM_SPREAD = 0.2
 MOST_ATTEMPTS = 3
 # Below a profiler's resolution, a kernel still takes some time.
 LEAST_MILLISECONDS = 1e-4

@@ -37,8 +37,10 @@ R = TypeVar("R", bound=Record)
 def read_record(kind: type[R], path: Path, what: str) -> R:
     try:
         return kind.model_validate_json(path.read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"cannot read the {what} {path}: {error}") from error
+    except OSError as error:
+        raise InputError(f"cannot read the {what} {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not a {what}: it is not UTF-8 text") from error
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"])) or "contents"

@@ -25,8 +25,8 @@ class Emitted(Protocol):
         """Is "onnx", "class" or "fx"."""
 
     @property
-    def reason(self) -> str | None:
-        """Why a module is not of the user's class."""
+    def notes(self) -> Sequence[str]:
+        """What the user should know about `model`, once that has been made."""
 
     def obstacles(self) -> Sequence[Node]:
         """The ops of the submodule that keeps a module from being of the user's class."""

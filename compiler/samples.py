@@ -116,7 +116,7 @@ def collect_samples(batches: Iterable[Any], example: Feeds, seed: int) -> Sample
     ]
     if len(items) < 2:
         raise InputError(
-            f"the data holds {count} samples; more than {size} are needed, as some are held back"
+            f"the data needs more than {size} sample(s), as some are held back; it has {count}"
         )
     shuffled = [items[index] for index in splitter.permutation(len(items))]
     split = max(1, round(len(items) * HELD_BACK_SHARE))

@@ -118,9 +118,8 @@ class _Widths:
     def set(self, group: Choice, kept: int) -> None:
         self.excess -= self._moves[group].saved[self._legal[group].index(kept)]
         self.steps[group], self._shares[group] = kept, self._cost.share(group, kept)
-        self._moves.update(
-            (other, self._find_moves(other)) for other in self._cost.neighbours(group)
-        )
+        affected = self._cost.neighbours(group) & self._legal.keys()
+        self._moves.update((other, self._find_moves(other)) for other in affected)
 
     def narrow(self, spared: Choice | None = None) -> None:
         """Take the moves that lose least for the time that they save, until the budget is met."""

@@ -13,11 +13,11 @@ from .kernels import Kernel, Operand, Step, is_windowed
 from .lut import Lut
 from .progress import Progress
 
-# Time rises by a step at each multiple of the tile. So if BASE + size lies on the slope from BASE to
-# BASE + 2 * size, a tile is at most that size; if it has already taken the whole step, it is larger.
-BASE, SIZES = 64, (16, 8, 4)
-COARSEST = 32
-MOST_OF_THE_STEP = 0.78
+# Time rises by a step at each multiple of the tile. So if BASE + size lies on the slope from BASE
+# to BASE + 2 * size, a tile is at most that size; if it has taken most of the step, it is larger.
+BASE, COARSEST = 64, 32
+# For each size, how much is most. A tile of 32 is rare and costly to assume, so it needs the most.
+SIZES = {16: 0.97, 8: 0.78, 4: 0.78}
 SIDE = 28
 
 
@@ -75,7 +75,7 @@ def measure_tile(lut: Lut, kind: str) -> int:
     tile = COARSEST
     for size, time in zip(SIZES, times, strict=True):
         # With no slope to speak of, as where launching takes all the time, there is no step.
-        if time - base > MOST_OF_THE_STEP * (double - base) and time > 1.02 * base:
+        if time - base > SIZES[size] * (double - base) and time > 1.02 * base:
             break
         tile, double = size, time
     return tile

@@ -39,6 +39,9 @@ def open_model(
     *,
     bake: bool = False,
 ) -> Opened:
+    for shape in shapes.values() if isinstance(shapes, Mapping) else [shapes or ()]:
+        if any(size < 0 for size in shape):
+            raise InputError(f"an input shape must be concrete, not {list(shape)}")
     first, batches = (None, None) if data is None else peek(data)
     files: list[Path] = []
     if isinstance(model, str | os.PathLike):
@@ -72,13 +75,11 @@ def _shapes(feeds: Feeds) -> tuple[Shape, ...]:
 def _by_name(shapes: InputShapes | None, names: Sequence[str]) -> dict[str, Shape]:
     given = shapes if isinstance(shapes, Mapping) else {"": shapes} if shapes else {}
     named = {name or names[0]: tuple(shape) for name, shape in given.items()}
-    for name, shape in named.items():
+    for name in named:
         if name not in names:
             raise InputError(
                 f"the model has no input '{name}'; it has {', '.join(map(repr, names))}"
             )
-        if any(size < 0 for size in shape):
-            raise InputError(f"the shape of '{name}' must be concrete, not {shape}")
     return named
 
 
@@ -123,6 +124,8 @@ def _open_torch(
         raise InputError(
             f"expected a torch module, an ONNX model or a path, not {type(model).__name__}{hint}"
         )
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError("a TorchScript module cannot be captured; export it to ONNX and pass that")
     if example is not None:
         call = Call.of(model, example)
     elif first is not None:

@@ -47,6 +47,7 @@ class Job:
     refitted: Weights = field(default_factory=dict)
     quality: Quality | None = None
     emitted: Emitted | None = None
+    model: object = None
     parity: Parity | None = None
     latency: Latency | None = None
     masks: Masks | None = None

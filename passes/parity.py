@@ -94,9 +94,8 @@ def compare(emitted: Emitted, cut: Cut, refitted: Weights, items: list[Feeds]) -
     errors = []
     for item, actual in zip(items, runs, strict=True):
         errors += _errors(executor, item, actual, set(compared), set(adopted))
-    if all(
-        value.dtype == "bool" for value in adopted
-    ):  # fused kernels round otherwise, which would move every rounded value after them
+    # Fused kernels round otherwise, which would move every rounded value after them.
+    if all(value.dtype == "bool" for value in adopted):
         floats = (value for value in graph.observed if value in shipped and value in runs[0])
         errors += [(_error(value, runs[0][value], shipped[value]), value) for value in floats]
     # A float32 output of a half-precision model is no more exact than what it was made from.
@@ -109,6 +108,7 @@ def _taps(graph: Graph) -> tuple[list[Value], list[Value]]:
 
     Rounding turns the least difference into a whole step, and half precision piles differences
     up. So the floats before a rounding are compared, and both models go on from the same result.
+    Random numbers are treated alike.
     """
     compared, adopted = [*graph.observed, *filter(None, map(_squashed, graph.observed))], []
     for node in graph.needed_for(graph.observed):
@@ -116,6 +116,9 @@ def _taps(graph: Graph) -> tuple[list[Value], list[Value]]:
         rounded = [value for value in node.outputs if not value.is_float and value.varies]
         if node.is_sum:
             compared += floats
+        elif node.attrs.get("random"):
+            compared += floats
+            adopted += node.outputs
         elif floats and rounded and node.op != "shape":
             compared += floats
             adopted += rounded
@@ -135,8 +138,8 @@ def _errors(
     def tap(value: Value, tensor: Tensor) -> Tensor:
         if value not in actual:
             return tensor
-        full = tensor[0].numpy()
-        if value in compared:
+        full = (tensor[0] if value.varies else tensor).numpy()
+        if value in compared and not (value.producer and value.producer.attrs.get("random")):
             if np.isnan(full).all() and full.size:
                 raise InputError(
                     f"{value.producer} gives only NaN on the example inputs; pass real ones"
@@ -149,7 +152,7 @@ def _errors(
             errors.append((0.0 if near else np.inf, value))
         if value not in adopted or cut.take(value, full).shape != actual[value].shape:
             return tensor
-        return to_tensor(cut.put(value, full, actual[value]))[None]
+        return to_tensor(cut.put(value, full, actual[value])).view(tensor.shape)
 
     executor.run([item], tap)
     return errors

@@ -36,6 +36,7 @@ def rank(job: Job) -> None:
 
 def emit(job: Job) -> None:
     job.emitted = job.source.emit(job.cut, job.refitted)
+    job.model = job.emitted.model
 
 
 def measure(job: Job) -> None:
@@ -95,7 +96,7 @@ def replay_job(job: Job) -> Report:
 
 def _run(job: Job, passes: Sequence[Pass]) -> None:
     # Leaving inference mode switches gradients on, hence the order.
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
         for step in passes:
             start = time.perf_counter()
             step(job)
@@ -106,9 +107,6 @@ def _run(job: Job, passes: Sequence[Pass]) -> None:
 def _report(job: Job) -> Report:
     assert job.emitted is not None and job.parity is not None
     whole, cut = Cut(job.analysis), job.cut
-    notes = list(job.notes)
-    if job.emitted.reason:
-        notes.append(f"The result is an FX GraphModule, for eval mode only: {job.emitted.reason}.")
     return Report(
         widths=[
             Width(g.name, g.kind, g.width, cut.width(g), g.pinned_by) for g in job.analysis.groups
@@ -123,6 +121,6 @@ def _report(job: Job) -> Report:
         masks=job.masks,
         rewrites=job.rewrites,
         unknown_ops=job.analysis.unknown_ops,
-        notes=notes,
+        notes=[*job.notes, *job.emitted.notes],
         seconds=job.seconds,
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..compiler.execute.executor import Executor
 from ..compiler.execute.layers import Layer
-from ..compiler.execute.moments import TrialCut
+from ..compiler.execute.moments import TrialCut, floored
 from ..compiler.graph import Array
 from ..compiler.groups import Group
 from ..compiler.search import Ranking
@@ -70,7 +70,7 @@ class _Reader:
         covariance = moments.scatter(moments.mean()) / moments.count
         ridge = RIDGE + RIDGE_PER_COLUMN_AND_ROW * layer.columns / moments.count
         variances = covariance.diagonal()
-        variances += ridge * (variances + 1e-3 * variances.mean()) + 1e-30
+        variances += ridge * floored(variances, moments.mean(), 1)
         self._whole_inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
         self.inverse = self._whole_inverse[own][:, own]
         self.node, self._all_labels, self._mean = node, labels, moments.mean()

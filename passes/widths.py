@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
@@ -79,17 +80,31 @@ def _settle(job: Job, choose: Callable[[], dict[Choice, int]]) -> Cut:
     """The cut for a choice of widths, less what the user's class cannot take."""
     while True:
         cut = _cut(job, steps := choose())
-        obstacles = set(job.source.emit(cut, {}).obstacles()) if job.keep_class else set()
-        if not obstacles:
+        if not job.keep_class or (emitted := job.source.emit(cut, {})).form != "fx":
             return cut
+        obstacles = set(emitted.obstacles())
         narrowed = [group for group in job.groups if steps[group] < group.steps]
         inner = [g for g in narrowed if obstacles.issuperset(g.producers + g.consumers)]
         touched = [g for g in narrowed if obstacles.intersection(g.producers + g.consumers)]
         heads = [group for group in inner if group.kind == "heads"]
         gates = [gate for gate in cut.gates if obstacles.issuperset(gate.nodes)]
+        if not job.has_speed_goal and not gates and _match_streams(job, steps, heads, touched):
+            continue
         suspects: Sequence[Choice] = gates or heads or inner or touched or narrowed or cut.gates
         for choice in suspects:
             job.legal[choice] = [choice.steps]
+        job.notes.append(f"'{suspects[0].name}' stays whole, to keep the model's class.")
+
+
+def _match_streams(
+    job: Job, steps: dict[Choice, int], heads: list[Group], touched: list[Group]
+) -> bool:
+    """Many classes need heads times head size to be the stream's width. Says if one was widened."""
+    share = max((Fraction(steps[group], group.steps) for group in heads), default=0)
+    narrower = [g for g in touched if g.kind != "heads" and steps[g] < share * g.steps]
+    for group in narrower:
+        job.legal[group] = [kept for kept in job.legal[group] if kept >= share * group.steps]
+    return bool(narrower)
 
 
 def _predicted_share(job: Job, cut: Cut) -> float:

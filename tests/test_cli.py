@@ -8,6 +8,7 @@ import pytest
 import secateur
 import torch
 from click.testing import CliRunner
+from hard_cases import CASES
 from secateur.tools.cli import main
 from support import assert_same, export, mlp, run, weight_shapes
 
@@ -139,3 +140,32 @@ def test_a_failure_while_writing_leaves_nothing(folder, monkeypatch):
     before = set(folder.iterdir())
     assert "No space left" in cli("compile m.onnx -o a.onnx --ratio 0.5", 2).stderr
     assert set(folder.iterdir()) == before
+
+
+def test_profile_on_a_device_without_torch_then_compile_elsewhere():
+    onnx.save(export(mlp(64, 1024, 1024, 10), (torch.randn(16, 64),)), "wide.onnx")
+    np.save("calib.npy", torch.randn(256, 64).numpy())
+    script = "import sys; sys.modules['torch'] = None; from secateur.tools.cli import main; main()"
+    command = [sys.executable, "-c", script, "profile", "wide.onnx", "-o", "device.lut", "--json"]
+    layers = json.loads(subprocess.check_output(command))["layers"]
+    assert [layer["macs"] for layer in layers] == [16 * 64 * 1024, 16 * 1024 * 1024, 16 * 1024 * 10]
+    assert "total" in cli("profile wide.onnx").stdout
+    printed = cli(
+        "compile wide.onnx -o a.onnx --speedup 2 --data calib.npy --lut device.lut"
+    ).stdout
+    assert "Predicted for ort-cpu" in printed and "not taken" in printed and "p99" not in printed
+
+
+def test_bench():
+    cli("compile m.onnx -o a.onnx --ratio 0.5")
+    timed = json.loads(cli("bench m.onnx a.onnx --seconds 0 --input-shape 8,6 --json").stdout)
+    assert timed["speedup_interval"][0] <= timed["speedup"] <= timed["speedup_interval"][1]
+    assert timed["after"]["median_ms"] <= timed["after"]["p90_ms"] <= timed["after"]["p99_ms"]
+    assert "Speedup" not in cli("bench m.onnx --seconds 0").stdout
+
+
+def test_barriers():
+    onnx.save(export(*CASES["squeeze_excite"].build()), "se.onnx")
+    (barrier,) = json.loads(cli("inspect se.onnx --barriers --json").stdout)["barriers"]
+    assert barrier["kind"] == "squeeze-excite" and 0 < barrier["time_share"] < 1
+    assert "squeeze-excite" in cli("inspect se.onnx --barriers").stdout

@@ -95,9 +95,10 @@ def test_a_constant_multiplier(front_end):
             4,
         ),
         (lambda: nn.Sequential(nn.AvgPool2d(3, 1, 1), nn.Conv2d(12, 4, 1)), 12),
+        (lambda: nn.Conv2d(12, 4, 3, padding=1, padding_mode="reflect"), 4),
         (lambda: nn.ConvTranspose2d(12, 4, 3, 2), 12),
     ],
-    ids=["bias", "padding", "no bias", "batch norm", "uneven", "transposed"],
+    ids=["bias", "padding", "no bias", "batch norm", "uneven", "reflect", "transposed"],
 )
 def test_a_zeroed_filter_still_emits_a_constant(front_end, reader, expected):
     model = convs(nn.Conv2d(3, 12, 3), nn.BatchNorm2d(12), nn.SiLU(), reader())

@@ -179,6 +179,17 @@ def test_padding_tokens_stay_out_of_the_statistics():
     assert_same(run(wild.model, x, mask), run(clean.model, x, mask), 1e-4)
 
 
+def test_a_layer_whose_input_never_varies_is_refitted_calmly():
+    def forward(m, x):
+        return m.head(m.query(m.token + 0 * x[:, :1]) * m.body(x))
+
+    parts = {"query": mlp(6, 16, 4), "body": mlp(6, 16, 4), "head": nn.Linear(4, 3)}
+    model = Formula(forward, token=nn.Parameter(torch.randn(1, 6)), **parts)
+    result = halve(model, data=torch.randn(200, 6))
+    assert result.report.quality.refitted
+    assert max(np.abs(tensor).max() for tensor in result.plan.tensors.values()) < 10
+
+
 def test_a_refit_that_hurts_is_dropped(monkeypatch):
     from secateur.compiler.execute.ridge import Ridge
 

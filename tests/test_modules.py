@@ -140,3 +140,73 @@ def test_a_model_that_cannot_be_captured_gets_its_source_line():
 def test_a_state_dict_is_not_a_model():
     with pytest.raises(InputError, match="state dict"):
         halve(mlp(6, 8, 3).state_dict(), torch.randn(1, 6))
+
+
+def test_an_attribute_that_only_equals_a_width_is_left_alone():
+    model = Formula(lambda m, x: m.body(x[:, : m.max_width]), body=mlp(6, 32, 3), max_width=32)
+    assert halve(model, torch.randn(1, 5, 6)).model.max_width == 32
+
+
+def test_a_module_under_two_names():
+    norm = nn.LayerNorm(16)
+    model = Formula(
+        lambda m, x: m.b(m.second(m.a(x))),
+        a=nn.Linear(6, 16),
+        first=norm,
+        second=norm,
+        b=nn.Linear(16, 3),
+    )
+    small = halve(model, torch.randn(2, 6)).model
+    assert small.first is small.second and small.first.normalized_shape == (8,)
+
+
+def test_a_head_that_only_training_runs_shrinks_too():
+    def forward(m, x):
+        y = m.a(x).relu()
+        return (m.b(y), m.auxiliary(F.dropout(y))) if m.training else m.b(y)
+
+    model = Formula(forward, a=nn.Linear(6, 16), b=nn.Linear(16, 3), auxiliary=nn.Linear(16, 2))
+    result = halve(model, x := torch.randn(2, 6))
+    kept = list(result.plan.edits[0].positions)
+    assert torch.equal(result.model.auxiliary.weight, model.auxiliary.weight[:, kept])
+    assert result.model.train()(x)[1].shape == (2, 2) and not result.report.notes
+
+
+def test_keep_class_matches_the_stream_to_the_heads():
+    model = nn.Sequential(
+        nn.Linear(6, 64), nn.TransformerEncoderLayer(64, 4, 100, batch_first=True), nn.Linear(64, 3)
+    )
+    small = halve(model, torch.randn(2, 5, 6), ratio=0.3, keep_class=True).model
+    assert (small[1].self_attn.num_heads, small[0].out_features, small[1].linear1.out_features) == (
+        3,
+        48,
+        70,
+    )
+
+
+def test_a_graph_module_is_called_as_its_example_was():
+    class Decoder(Literal):
+        def forward(self, x, use_cache=None):
+            return super().forward(x)
+
+    assert halve(Decoder(), x := torch.randn(2, 6)).model(x).shape == (2, 6)
+
+
+@pytest.mark.parametrize("noise", [torch.randn_like, lambda y: torch.randn(2, 8), F.dropout])
+def test_a_model_that_draws_random_numbers(noise):
+    model = Formula(lambda m, x: m.b((y := m.a(x)) * noise(y)), a=mlp(6, 16, 8), b=mlp(8, 12, 3))
+    small = halve(model, torch.randn(2, 6)).model
+    assert (small.a[0].out_features, small.b[0].out_features) == (8, 6)
+
+
+def test_a_model_built_in_inference_mode():
+    with torch.inference_mode():
+        assert halve(mlp(6, 8, 3), data=torch.randn(16, 6)).model[0].out_features == 4
+
+
+def test_other_layers_make_another_architecture():
+    model = mlp(6, 8, 3)
+    plan = halve(model, x := torch.randn(1, 6)).plan
+    model[1] = nn.Tanh()
+    with pytest.raises(InputError, match="another structure"):
+        secateur.apply(plan, model, x)

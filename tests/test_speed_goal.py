@@ -1,55 +1,23 @@
 """The search and its correction, on a target whose times follow from formulas."""
 
 import itertools
-import math
 
 import numpy as np
 import pytest
 import secateur
 import torch
-from hard_cases import CASES
-from secateur.compiler import timing
+from formulaic import Formulaic
 from secateur.compiler.cost import CostModel
-from secateur.compiler.kernels import find_regions
 from secateur.compiler.lut import Lut
 from secateur.compiler.progress import Progress
 from secateur.compiler.search import Ranking, search_widths
-from secateur.frontends.targets.ort import OrtCpu
-from support import export, mlp, weight_count
+from support import mlp, weight_count
 from torch import nn
 
 WIDTHS = (32, 256, 256, 128, 10)
 
 
-class Formulaic:
-    """A kernel takes a microsecond a weight, in tiles of 8; a model takes `overhead` on top."""
-
-    name, threads = "formulaic", 1
-
-    def __init__(self, overhead=0.0, drift=()):
-        self.overhead, self.drift, self.timed, self.models = overhead, list(drift), 0, 0
-
-    def fingerprint(self):
-        return {"target": self.name, "threads": "1"}
-
-    def time_kernels(self, kernels):
-        self.timed += len(kernels)
-        shapes = (k[0].operands[1].shape if k[0].op == "linear" else (0,) for k in kernels)
-        return [[math.prod(n if n == 10 else -(-n // 8) * 8 for n in s) / 1e3] * 3 for s in shapes]
-
-    def milliseconds(self, model):
-        return weight_count(model) / 1e3 + self.overhead
-
-    def runner(self, emitted):
-        self.models += 1
-        time = self.milliseconds(emitted.model) * (self.drift.pop(0) if self.drift else 1)
-        return lambda feeds: time
-
-
-@pytest.fixture(autouse=True)
-def stopped_clock(monkeypatch):
-    """A run takes as long as it says."""
-    monkeypatch.setattr(timing, "milliseconds", lambda run: run())
+pytestmark = pytest.mark.usefixtures("stopped_clock")
 
 
 @pytest.fixture
@@ -110,17 +78,6 @@ def test_time_is_taken_from_the_layer_that_matters_least():
     assert small.faint[0].out_features < 64
 
 
-def test_the_lut_is_cached_and_a_damaged_cache_is_measured_again(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("SECATEUR_CACHE", str(tmp_path))
-    cold, warm, damaged = Formulaic(), Formulaic(), Formulaic()
-    compile_on(cold, model, speedup=1.5)
-    compile_on(warm, model, speedup=2)
-    next(tmp_path.glob("*.lut")).write_text('{"format": "secat')
-    compile_on(damaged, model, speedup=2)
-    assert (warm.timed, damaged.timed) == (0, cold.timed)
-    assert cold.timed > 0
-
-
 def test_the_search_is_close_to_an_exhaustive_one():
     analysis = secateur.analyze(mlp(32, 64, 48, 64, 10), torch.randn(1, 32))
     legal = {group: group.legal_steps([(group.width, 8)]) for group in analysis.prunable}
@@ -144,13 +101,3 @@ def test_the_search_is_close_to_an_exhaustive_one():
         assert cost.latency(
             {g: w / g.steps for g, w in zip(legal, found, strict=True)}
         ) == pytest.approx(time(*found))
-
-
-@pytest.mark.parametrize("front_end", ["torch", "legacy"])
-@pytest.mark.parametrize("name", CASES)
-def test_onnx_runtime_can_time_every_kernel(name, front_end):
-    model, args = CASES[name].build()
-    graph = secateur.analyze(model if front_end == "torch" else export(model, args), args).graph
-    kernels = [region.kernel(lambda value: value.shape) for region in find_regions(graph)]
-    times = OrtCpu().time_kernels(kernels)
-    assert len(times) == len(kernels) and min(map(max, times)) >= 0

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..compiler.errors import InputError, SecateurError
+from ..compiler.errors import SecateurError
 from .models import load_function, load_named
 from .text import bench_text, printable, profile_text, summary
 
@@ -118,10 +118,10 @@ def _check_output(output: Path, force: bool, model: Any, *inputs: Path | None) -
     from ..compiler.files import check_writable
     from ..result import output_files
 
-    if isinstance(model, Path) and output.suffix.lower() != ".onnx":
-        raise InputError(f"an ONNX model is saved to a name that ends in .onnx, not {output}")
     check_writable(
-        output_files(output), force, [p for p in (model, *inputs) if isinstance(p, Path)]
+        output_files(output, isinstance(model, Path)),
+        force,
+        [p for p in (model, *inputs) if isinstance(p, Path)],
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -21,7 +22,10 @@ def read_data(path: Path) -> Any:
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
-            arrays = dict(loaded)
+            arrays = {}
+            for name in loaded:
+                with suppress(ValueError):  # Python objects, such as file names, are no input
+                    arrays[name] = loaded[name]
     except (OSError, ValueError, EOFError, BadZipFile, ZlibError) as error:
         cause = "it is not a numpy file of numbers" if "pickle" in str(error) else first_line(error)
         raise InputError(f"cannot read {path}: {cause}") from error

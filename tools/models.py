@@ -54,6 +54,10 @@ def load_named(name: str) -> Loaded:
                 f"{name} is a checkpoint, which is never unpickled; "
                 "name a function that builds and loads the model, as package.module:factory"
             )
+        if Path(name).suffix.lower() != ".onnx" and not Path(name).exists():
+            raise InputError(
+                f"there is no file {name}; other models go as timm:NAME, hf:NAME or module:factory"
+            )
         return Loaded(Path(name))
     try:
         if prefix == "timm":
@@ -118,13 +122,14 @@ def load_function(name: str) -> Callable[[], Any]:
     module, _, function = name.partition(":")
     sys.path.append(str(Path.cwd()))
     try:
-        found: Callable[[], Any] = getattr(import_module(module), function)
+        found: Callable[[], Any] = getattr(import_module(module.removesuffix(".py")), function)
     except Exception as error:
         raise InputError(f"cannot load {name}: {first_line(error)}") from error
     return found
 
 
 def _from_factory(name: str) -> Loaded:
-    """The factory returns a model, or a model and its example inputs."""
-    made = load_function(name)()
+    """The factory returns a model, or a model and its example inputs. A model itself does too."""
+    made: Any = load_function(name)
+    made = made if hasattr(made, "forward") else made()
     return Loaded(*made) if isinstance(made, tuple) else Loaded(made)

@@ -138,9 +138,9 @@ class Executor:
                 return [merged.unflatten(0, (count, -1))]
             if count > 1 and not node.run_numpy and node.op not in _UNBATCHED:
                 dims = tuple(0 if value.varies else None for value in node.operands)
-                results: Sequence[Tensor] = torch.vmap(partial(self.call_once, node), dims)(
-                    *operands
-                )
+                results: Sequence[Tensor] = torch.vmap(
+                    partial(self.call_once, node), dims, randomness="different"
+                )(*operands)
                 return results
             items = [
                 self.call_once(node, *(t[item] if v.varies else t for v, t in pairs))

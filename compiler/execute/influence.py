@@ -105,6 +105,9 @@ class Influence:
     def _map(self, node: Node, shadows: list[Tensor]) -> tuple[Tensor, Tensor] | None:
         if any(not control.static for control in node.controls):
             return None
+        if node.computes("Where") and node.inputs[0].static:
+            chosen = torch.where(self.contents(node.inputs[0]), shadows[1], shadows[2])
+            return chosen, chosen
         if node.computes("Div") and len(shadows) == 2:
             (a, b), live = shadows, self._nonzero(node.inputs[0])
             return a + b * (live + 1 - b.detach()), a + b * live
@@ -175,6 +178,8 @@ class Influence:
     def _spread(self, node: Node, shadows: list[Tensor]) -> tuple[Tensor, Tensor] | None:
         """For ops that mix the positions along some axes."""
         x, attrs = shadows[0], node.attrs
+        if len(shadows) > 1:
+            return None
         dims = (
             [d for d, pair in enumerate(attrs["pads"]) if any(pair)]
             if node.op == "pad"
@@ -183,6 +188,8 @@ class Influence:
         is_level = (
             node.computes(*_LEVEL) or "upsample" in attrs.get("fn", "") or node.op == "normalize"
         )
+        if node.op == "pad":
+            is_level = attrs["mode"] != "constant"
         if node.computes("AveragePool"):
             is_level = not is_padded(node)
         if node.computes("Softmax", "LogSoftmax", "LogSumExp") or attrs.get("value"):

@@ -18,6 +18,11 @@ BLOCK_ROWS = 1024
 BAND = 384
 
 
+def floored(spread: Tensor, mean: Tensor, count: int) -> Tensor:
+    """What to scale a ridge by. Columns that barely vary, even all of them, still get one."""
+    return spread + 1e-3 * spread.mean() + 1e-4 * count * mean.square().mean() + 1e-30
+
+
 class Moments:
     """Sums of rows and of their outer products, taken about `origin` to keep float32 accurate."""
 

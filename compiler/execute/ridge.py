@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .moments import Moments
+from .moments import Moments, floored
 
 # As shares of each column's variance, strongest first.
 RIDGES = (30.0, 3.0, 0.3, 0.03, 0.003, 0.0003)
@@ -51,7 +51,7 @@ class Ridge:
             f.equations(mean, target_mean) for f in self._folds
         )
         spread = scatter.diagonal() + check_scatter.diagonal()
-        spread = spread + 1e-3 * spread.mean() + 1e-30
+        spread = floored(spread, mean, count)
 
         def fitted(ridge: float) -> Tensor:
             factor = torch.linalg.cholesky(

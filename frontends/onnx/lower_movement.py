@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ...compiler.builder import Unsupported
 from ...compiler.cut import Cut, follow_bounds, follow_sizes, kept_margins
 from ...compiler.graph import Array, Attrs
-from .reader import Lowering, Site
+from .reader import AS_RESHAPE, Lowering, Site
 
 PAD_MODES = {"constant": "constant", "edge": "replicate", "reflect": "reflect", "wrap": "circular"}
 
@@ -153,7 +155,20 @@ def _shape(site: Site) -> None:
     site.build.shape_reads.append((site.index, site.tensor(0), part))
 
 
+def _gather_elements(site: Site) -> None:
+    site.foreign(
+        "axiswise", [0, 1], fn="gather", dims=[site.attrs.get("axis", 0) % site.output.rank]
+    )
+
+
 def _gather(site: Site) -> None:
+    (x, indices), y = site.tensors(), site.output
+    # torch exports a change of strides as a gather of every element, in order.
+    takes_all = x.rank == 1 < y.rank and indices.static and indices.size == x.size
+    if takes_all and (site.array(1).ravel() == np.arange(x.size)).all():
+        site.emit("reshape", [x], sizes=y.shape)
+        site.follow_axes(AS_RESHAPE, y.axes())
+        return
     site.emit("gather", site.tensors(), dim=site.attrs.get("axis", 0) % site.tensor(0).rank)
 
 
@@ -181,6 +196,7 @@ MOVEMENT: dict[str, Lowering] = {
     "Expand": _expand,
     "Flatten": lambda s: s.emit("reshape", s.tensors(), flatten=s.attrs.get("axis", 1)),
     "Gather": _gather,
+    "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "Pad": _pad,
     "Reshape": _reshape,

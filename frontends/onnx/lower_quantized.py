@@ -70,16 +70,46 @@ def _conv_integer(site: Site) -> None:
     site.finish(convolve(site, [x, _centred(site, site.tensor(1), site.optional(3), 0)]))
 
 
-def _requantize(site: Site, result: Value) -> None:
-    site.finish(_quantized(site, result, site.tensor(6), site.optional(7), site.output.dtype))
+def _requantize(site: Site, result: Value, scale: int = 6) -> None:
+    site.finish(
+        _quantized(site, result, site.tensor(scale), site.optional(scale + 1), site.output.dtype)
+    )
+
+
+def _bias(site: Site, slot: int) -> list[Value]:
+    scale = site.build.map("Mul", site.tensor(1), site.tensor(4))
+    return [site.build.map("Mul", scale, bias) for bias in site.tensors([slot])]
+
+
+def _linear_gemm(site: Site) -> None:
+    transposed = bool(site.attrs.get("transB"))
+    if site.attrs.get("transA") or site.attrs.get("alpha", 1) != 1 or not site.has(7):
+        raise Unsupported
+    operands = [
+        _dequantized(site, 0, 0),
+        _dequantized(site, 3, int(not transposed)),
+        *_bias(site, 6),
+    ]
+    _requantize(site, site.build.linear(*operands, transposed=transposed), 7)
+
+
+def _linear_concat(site: Site) -> None:
+    pieces = [_dequantized(site, first, 1) for first in range(2, len(site.proto.input), 3)]
+    dim = site.attrs["axis"] % site.output.rank
+    _requantize(site, site.build.step("concat", pieces, site.output.shape, dim=dim), 0)
+
+
+def _linear_pool(site: Site) -> None:
+    if site.attrs.get("channels_last"):
+        raise Unsupported
+    _requantize(
+        site, site.build.reduce("Mean", _dequantized(site, 0, 1), range(2, site.output.rank)), 3
+    )
 
 
 def _linear_conv(site: Site) -> None:
     operands = [_dequantized(site, 0, 1), _dequantized(site, 3, 0)]
-    if site.has(8):
-        scale = site.build.map("Mul", site.tensor(1), site.tensor(4))
-        operands.append(site.build.map("Mul", scale, site.tensor(8)))
-    _requantize(site, convolve(site, operands))
+    _requantize(site, convolve(site, operands + _bias(site, 8)))
 
 
 def _linear_matmul(site: Site) -> None:
@@ -104,5 +134,8 @@ QUANTIZED: dict[str, Lowering] = {
     "QLinearConv": _linear_conv,
     "QLinearMatMul": _linear_matmul,
     "com.microsoft.QLinearAdd": partial(_linear_map, fn="Add"),
+    "com.microsoft.QGemm": _linear_gemm,
+    "com.microsoft.QLinearConcat": _linear_concat,
+    "com.microsoft.QLinearGlobalAveragePool": _linear_pool,
     "com.microsoft.QLinearMul": partial(_linear_map, fn="Mul"),
 }

@@ -18,7 +18,7 @@ from onnx import helper, numpy_helper
 
 from ...compiler.cut import Cut, SizeArgument, Weights
 from ...compiler.graph import Array
-from .reader import Reader, read_names
+from .reader import AS_RESHAPE, Reader, read_names
 
 # For size tensors: what each holds on the example, and which entries differ on other inputs.
 SizeProbe = Callable[[str], tuple[Array, Array]]
@@ -114,7 +114,13 @@ class Patch:
 
     def _set_size(self, argument: SizeArgument, new: list[int]) -> None:
         node, slot = self._nodes[argument.node], argument.slot
-        if isinstance(slot, str):
+        if slot == AS_RESHAPE:
+            node.op_type, node.input[1] = (
+                "Reshape",
+                self._constant(node.output[0], np.array(new, np.int64)),
+            )
+            node.ClearField("attribute")
+        elif isinstance(slot, str):
             was_list = slot in ("split", "starts", "ends", "pads", "qkv_hidden_sizes")
             _retain(node.attribute, lambda attribute: attribute.name != slot)
             node.attribute.append(helper.make_attribute(slot, new if was_list else new[0]))

@@ -21,6 +21,12 @@ from .runtime import NodeRunner
 # The shapes of what these return depend on the data, so nothing after them is analysed.
 RAGGED = {"Compress", "NonMaxSuppression", "NonZero", "Unique"}
 
+RANDOM = {"Bernoulli", "Dropout", "Multinomial"} | {
+    f"Random{kind}{suffix}" for kind in ("Normal", "Uniform") for suffix in ("", "Like")
+}
+# The slot of sizes for which a node has to become a Reshape.
+AS_RESHAPE = "as a reshape"
+
 Lowering = Callable[["Site"], object]
 
 
@@ -142,7 +148,9 @@ class Reader(Builder):
                 return
         del self.nodes[marks[0] :], self.sizes[marks[1] :]
         site.outputs = list(site.results.values())
-        node = site.foreign("opaque", range(len(site.proto.input)), ragged=ragged)
+        node = site.foreign(
+            "opaque", range(len(site.proto.input)), ragged=ragged, random=site.op in RANDOM
+        )
         if ragged:
             self.ragged.update(node.outputs)
 

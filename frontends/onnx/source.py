@@ -34,7 +34,7 @@ LARGEST_SIZE_TENSOR = 64
 
 
 class EmittedOnnx:
-    form, reason = "onnx", None
+    form, notes = "onnx", ()
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = model

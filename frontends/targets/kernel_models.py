@@ -15,7 +15,10 @@ from ...compiler.kernels import Kernel, Operand, Step, is_fused_affine
 OPSET, IR_VERSION = 20, 9
 # The nodes that stand in for the rest of the model have this prefix, and are not timed.
 SCAFFOLD = "scaffold"
+# A node that does next to nothing, and so shows what a profiler adds to each.
+IDLE = f"{SCAFFOLD}_idle"
 SINK_CHANNELS = 4
+WAKING_SIDE = 256
 
 UNARY = set("Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Neg Relu Sigmoid Sqrt Tanh".split())
 BINARY = {"Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub"}
@@ -23,6 +26,7 @@ BINARY = {"Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub"}
 
 class _Model:
     def __init__(self, dtype: str) -> None:
+        self.after: str | None = None  # a scalar that every activation waits for
         self.dtype = np.float16 if dtype == "float16" else np.float32
         self.nodes: list[onnx.NodeProto] = []
         self.weights: list[onnx.TensorProto] = []
@@ -43,6 +47,12 @@ class _Model:
     def full(self, shape: Shape) -> str:
         return self.constant(np.full(shape, 0.01, self.dtype))
 
+    def wake_threads(self) -> None:
+        """Inside a model the pool is already spinning; here it needs some work first."""
+        self.feeds["wake"] = np.zeros((WAKING_SIDE, WAKING_SIDE), self.dtype)
+        product = self.node("MatMul", "wake", "wake", prefix=SCAFFOLD)
+        self.after = self.node("ReduceMax", product, prefix=SCAFFOLD, keepdims=0)
+
     def operand(self, operand: Operand) -> str:
         """An activation is made just before its use, so it has the layout and the warmth of one."""
         shape = operand.shape
@@ -53,6 +63,8 @@ class _Model:
             self.feeds[name] = np.full(
                 (shape[0], 1, *shape[2:]) if tiled else shape, 0.5, self.dtype
             )
+            if self.after:
+                name = self.node("Sub", name, self.after, prefix=SCAFFOLD)
             if tiled:  # from one channel, a convolution needs no reorder of its own
                 name = self.node("Conv", name, self.full((shape[1], 1, 1, 1)), prefix=SCAFFOLD)
             # After an activation, nothing more fuses into that convolution.
@@ -168,9 +180,13 @@ BUILDERS: dict[str, Callable[[_Model, list[str], dict[str, Any]], str]] = {
 }
 
 
-def kernel_model(kernel: Kernel, hollow: bool = False) -> tuple[onnx.ModelProto, Feeds]:
+def kernel_model(
+    kernel: Kernel, threads: int, hollow: bool = False
+) -> tuple[onnx.ModelProto, Feeds]:
     """A `hollow` model has the scaffold alone."""
     model = _Model(kernel[0].dtype)
+    if threads > 1:
+        model.wake_threads()
     names: dict[int | Operand, str] = {}
     ends = []
     for index, step in enumerate(kernel):
@@ -191,6 +207,8 @@ def kernel_model(kernel: Kernel, hollow: bool = False) -> tuple[onnx.ModelProto,
             )
         model.shapes[names[index]] = step.shape
     ends += [model.sink(names[index], step) for index, step in enumerate(kernel) if step.leaves]
+    model.feeds["idle"] = np.zeros(1, model.dtype)
+    ends.append(model.node("Neg", "idle", prefix=IDLE))
     outputs = [onnx.ValueInfoProto(name=name) for name in ends]
     declared = [
         helper.make_tensor_value_info(

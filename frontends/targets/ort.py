@@ -19,7 +19,7 @@ from ...compiler.kernels import Kernel
 from ...compiler.protocols import Emitted
 from ...compiler.timing import milliseconds
 from ..onnx.runtime import CPU, accepted, open_session, session_options
-from .kernel_models import SCAFFOLD, kernel_model
+from .kernel_models import IDLE, SCAFFOLD, kernel_model
 from .machine import KERNEL_ROUNDS, machine_fingerprint
 
 
@@ -59,7 +59,7 @@ class OrtProvider:
         """Less the time of a model that only moves the same inputs and outputs."""
         pairs = []
         for kernel in kernels:
-            built = (kernel_model(kernel, hollow=hollow) for hollow in (False, True))
+            built = (kernel_model(kernel, self.threads, hollow) for hollow in (False, True))
             sessions = [(self._open(model), feeds) for model, feeds in built]
             pairs.append([partial(s.run, None, accepted(s, feeds)) for s, feeds in sessions])
         rounds = [
@@ -79,7 +79,7 @@ class OrtCpu(OrtProvider):
         with TemporaryDirectory() as folder:
             sessions = []
             for index, kernel in enumerate(kernels):
-                model, feeds = kernel_model(kernel)
+                model, feeds = kernel_model(kernel, self.threads)
                 sessions.append((self._open(model, Path(folder, str(index))), feeds))
             for session, feeds in sessions * KERNEL_ROUNDS:
                 session.run(None, feeds)
@@ -88,18 +88,19 @@ class OrtCpu(OrtProvider):
 
 
 def _kernel_times(profile: Path, kernel: Kernel) -> list[float]:
-    microseconds, reorders = defaultdict(list), {}
+    microseconds, reorders, idle = defaultdict(list), {}, []
     for event in json.loads(profile.read_text()):
-        name = event["name"]
-        if name.endswith("_kernel_time") and not name.startswith(SCAFFOLD):
+        if not (name := event["name"]).endswith("_kernel_time"):
+            continue
+        if name.startswith(IDLE):
+            idle.append(event["dur"])
+        elif not name.startswith(SCAFFOLD):
             microseconds[name].append(event["dur"])
             if event["args"]["op_name"] == "ReorderOutput":
                 reorders[name] = int(event["args"]["output_size"])
     # Each tiled sink ends in a reorder of a single pixel.
-    for name in sorted(reorders, key=reorders.__getitem__)[
-        : sum(s.leaves == "tiled" for s in kernel)
-    ]:
+    sinks = sum(step.leaves == "tiled" for step in kernel)
+    for name in sorted(reorders, key=reorders.__getitem__)[:sinks]:
         del microseconds[name]
-    return [
-        sum(run) / 1e3 for run in zip([0] * KERNEL_ROUNDS, *microseconds.values(), strict=True)
-    ][1:]
+    own = np.reshape(list(microseconds.values()), (-1, KERNEL_ROUNDS))[:, 1:] - min(idle)
+    return [float(total) / 1e3 for total in own.clip(min=0).sum(axis=0)]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +23,14 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 
 def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+@contextmanager
+def repeatably() -> Iterator[None]:
+    """A model that draws random numbers draws the same ones each time, and not the caller's."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 @dataclass(frozen=True)
@@ -132,7 +141,7 @@ class Call:
 
     def run(self, module: nn.Module) -> list[Tensor]:
         args, kwargs = self.arguments
-        with torch.no_grad():
+        with repeatably():
             return tensors_in(module(*args, **kwargs))
 
 

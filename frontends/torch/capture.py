@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import traceback
 import warnings
@@ -18,7 +19,7 @@ from torch import Tensor, fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...compiler.errors import InputError, first_line
-from .calls import Call, tensors_in
+from .calls import Call, repeatably, tensors_in
 
 
 @contextmanager
@@ -27,12 +28,7 @@ def _quietly() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stderr(StringIO()),
-            torch.no_grad(),
-            torch.random.fork_rng(devices=[]),
-        ):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()), repeatably():
             yield
     finally:
         logging.disable(level)
@@ -40,14 +36,12 @@ def _quietly() -> Iterator[None]:
 
 def _user_line(error: BaseException) -> str:
     """The innermost frame that is neither torch's nor ours."""
-    libraries = (
-        str(Path(torch.__file__).parent),
-        str(Path(__file__).parent),
-        "<",
-        str(Path(logging.__file__).parents[1] / "contextlib.py"),
-    )
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    libraries = [Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__)]
+    own = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.line and not any(map(Path(frame.filename).is_relative_to, libraries))
+    ]
     return f" at {own[-1].filename}:{own[-1].lineno} (`{own[-1].line}`)" if own else ""
 
 

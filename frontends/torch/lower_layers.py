@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
 
 from ...compiler.builder import Unsupported
 from ...compiler.cut import follow_sizes
@@ -38,13 +39,19 @@ def elementwise(site: Site) -> None:
     fn = FUNCTION_NAMES.get(site.op, site.op) if site.arg("alpha", 1) == 1 else site.op
     if not site.output.rank and site.output.dtype == "scalar":
         raise Unsupported
+    if site.op == "masked_fill" and site.output.is_float and not isinstance(site.raw(2), fx.Node):
+        site.emit(
+            "map", [site.tensor(1), site.build.literal(site.arg(2)), site.tensor(0)], fn="Where"
+        )
+        return
     site.native("map", [site.node.args, dict(site.node.kwargs)], fn=fn)
 
 
 def _dropout(site: Site) -> None:
     if site.arg("train") and site.arg("p"):
-        raise Unsupported
-    site.emit("map", [site.tensor(0)], fn="Identity")
+        site.native("map", [site.raw(0)], fn="Dropout", random=True)
+    else:
+        site.emit("map", [site.tensor(0)], fn="Identity")
 
 
 def _prelu(site: Site) -> None:

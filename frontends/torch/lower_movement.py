@@ -156,6 +156,9 @@ MOVEMENT: dict[str, Lowering] = {
     **dict.fromkeys(["cumsum", "flip", "roll", "tril", "triu", *RESIZES], _along),
     **dict.fromkeys(["pixel_shuffle", "pixel_unshuffle"], _shuffle),
     "embedding": lambda s: s.native("gather", [s.raw(0), s.raw(1)], dim=0),
+    "gather": lambda s: s.native(
+        "axiswise", [s.raw(0), s.raw(2)], fn="gather", dims=[_dim(s, s.output.rank)]
+    ),
     "glu": _glu,
     "index": _index,
     "repeat_interleave": _repeat_interleave,

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ...compiler.cut import Cut
+from .calls import repeatably, tensors_in
 from .copies import like, named_tensors
 from .reader import Reader, argument
 
@@ -39,7 +41,16 @@ def patch_graph(reader: Reader, cut: Cut, contents: Callable[[Tensor], Tensor]) 
             replacements[id(tensor)] = like(tensor, contents(tensor))
         path, _, leaf = name.rpartition(".")
         setattr(patched.get_submodule(path), leaf, replacements[id(tensor)])
+    options = {
+        name: held for name, held in reader.call.arguments[1].items() if not tensors_in(held)
+    }
+    patched.register_forward_pre_hook(partial(_with_options, options), with_kwargs=True)
     return patched.eval()
+
+
+def _with_options(options: dict[str, Any], _: fx.GraphModule, args: Any, kwargs: Any) -> Any:
+    """Keyword arguments that are no tensors were fixed by the capture, and need not be repeated."""
+    return args, options | kwargs
 
 
 def _set_size(node: fx.Node, slot: int | str, old: Sequence[int], new: Sequence[int]) -> None:
@@ -90,5 +101,5 @@ class Recorder(fx.Interpreter):
         return result
 
     def record(self, leaves: Sequence[Any]) -> None:
-        with torch.no_grad():
+        with repeatably():
             self.run(*leaves, enable_io_processing=False)

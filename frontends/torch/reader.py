@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 
 from ...compiler.builder import Builder, Unsupported
@@ -53,8 +53,12 @@ def argument(node: fx.Node, place: int | str, default: Any = None) -> Any:
 
 
 class Reader(Builder):
-    def __init__(self, captured: fx.GraphModule, call: Call) -> None:
+    def __init__(self, module: nn.Module, captured: fx.GraphModule, call: Call) -> None:
         super().__init__()
+        first = {part: path for path, part in module.named_modules()}
+        self._paths = {
+            path: first[part] for path, part in module.named_modules(remove_duplicate=False)
+        }
         self.captured, self.call = captured, call
         self.values: dict[fx.Node, Value] = {}
         self.results: dict[fx.Node, list[Value]] = {}
@@ -89,11 +93,10 @@ class Reader(Builder):
         inside = (p for p in self.scopes if not path or f"{p}.".startswith(f"{path}."))
         return [node for scope in inside for node in self.scopes[scope]]
 
-    @staticmethod
-    def scope_of(node: fx.Node) -> str:
-        """The path of the module whose own code ran a node."""
+    def scope_of(self, node: fx.Node) -> str:
+        """The path of the module whose own code ran a node; its first, if it has several."""
         stack = list(node.meta.get("nn_module_stack", {}).values())
-        return str(stack[-1][0]) if stack else ""
+        return self._paths.get(stack[-1][0], "") if stack else ""
 
     @staticmethod
     def _constant(name: str, tensor: Tensor) -> Value:
@@ -128,7 +131,10 @@ class Reader(Builder):
                 return
         del self.nodes[first:], self.sizes[marked:]
         site.native(
-            "opaque", [n for n in node.all_input_nodes if is_tensor(n)], ragged=node in self.ragged
+            "opaque",
+            [n for n in node.all_input_nodes if is_tensor(n)],
+            ragged=node in self.ragged,
+            random=torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()),
         )
 
 

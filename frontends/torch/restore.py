@@ -7,6 +7,7 @@ contain is tried again with those of its integers changed that equal a size whic
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -33,7 +34,10 @@ MOST_TRIALS = 256  # for one module
 SAMPLED_ELEMENTS = 64
 # Attributes that only describe a size are recognised by name, since running does not test them.
 _HEAD_COUNT = re.compile(r"(^|_)(n_?|num_)?(\w+_)?heads?$")
-_WIDTH = re.compile(r"(channels?|chs|chans|features|planes|dim|hidden_size|all_head_size|width)$")
+_WIDTH = re.compile(
+    r"^((in|out|mid|num|hidden|embed|inner|attn)_?)?(channels|chs|chans|features|planes|dim)$"
+    r"|^(hidden|all_head)_size$"
+)
 
 
 class ClassMismatch(Exception):
@@ -215,10 +219,14 @@ class Restorer:
 
     def _described(self, path: str, module: nn.Module) -> dict[str, int]:
         """New values for attributes that are named like a size, where there is just one reading."""
+        # A width that forward reads, and did not need changed, measures something else.
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        read = code.co_names if code else ()
         named = {
             name: held
             for name, held in _sizes_in(module)
-            if isinstance(held, int) and (_HEAD_COUNT.search(name) or _WIDTH.search(name))
+            if isinstance(held, int)
+            and (_HEAD_COUNT.search(name) or (_WIDTH.search(name) and name not in read))
         }
         if not named or layer_sizes(module, self._reader.scopes.get(path, []), self._cut):
             return {}

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 import torch
 from onnx import ModelProto
@@ -23,31 +21,11 @@ from ...compiler.tolerance import relative_error, tolerance
 from ..onnx.runtime import run_model
 from .calls import Call
 from .capture import capture, export_onnx
-from .copies import copy_with
-from .lower_layers import LAYERS, elementwise
-from .lower_movement import MOVEMENT
+from .copies import copy_with, identity, structure_hash, weights_hash
+from .lower import read_graph
 from .patch import Recorder, patch_graph
-from .reader import Reader
 from .restore import Attributes, ClassMismatch, Restorer, Sightings, set_attributes
-
-LOWERINGS = LAYERS | MOVEMENT
-
-
-def structure_hash(module: nn.Module) -> str:
-    tensors = [
-        (name, list(t.shape)) for name, t in module.state_dict().items() if isinstance(t, Tensor)
-    ]
-    return hashlib.sha256(repr((type(module).__name__, sorted(tensors))).encode()).hexdigest()
-
-
-def weights_hash(module: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for tensor in module.state_dict().values():
-        if isinstance(tensor, Tensor):
-            digest.update(
-                tensor.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data
-            )
-    return digest.hexdigest()
+from .training import follow_in_training, training_fault
 
 
 def same_outputs(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> bool:
@@ -67,8 +45,7 @@ class TorchSource:
         # Shares the caller's storage, which capturing only reads. Switching to training first
         # makes modules drop what they cached for inference.
         self.module = copy_with(module, Tensor.cpu).train().eval()
-        self.reader = Reader(capture(self.module, call, dynamic), call)
-        self.graph = self.reader.read(LOWERINGS, elementwise)
+        self.reader, self.graph = read_graph(self.module, capture(self.module, call, dynamic), call)
 
     def check_item(self, item: Feeds) -> None:
         try:
@@ -109,11 +86,12 @@ class EmittedModule:
     def __init__(self, source: TorchSource, cut: Cut, refitted: Weights) -> None:
         self.source, self._cut, self._refitted = source, cut, refitted
         tensors = source.reader.tensors
-        self._new = {_identity(tensors[v]): to_tensor(a) for v, a in cut.weights(refitted).items()}
+        self._new = {identity(tensors[v]): to_tensor(a) for v, a in cut.weights(refitted).items()}
+        self.notes: list[str] = []
         self.graph_module = patch_graph(source.reader, cut, self._contents)
 
     def _contents(self, tensor: Tensor) -> Tensor:
-        return self._new.get(_identity(tensor), tensor)
+        return self._new.get(identity(tensor), tensor)
 
     def _copied(self, tensor: Tensor) -> Tensor:
         return self._contents(tensor).clone()
@@ -140,10 +118,6 @@ class EmittedModule:
     def form(self) -> str:
         return "fx" if isinstance(self.attributes, ClassMismatch) else "class"
 
-    @property
-    def reason(self) -> str | None:
-        return str(self.attributes) if isinstance(self.attributes, ClassMismatch) else None
-
     def obstacles(self) -> list[Node]:
         if not isinstance(self.attributes, ClassMismatch):
             return []
@@ -158,15 +132,46 @@ class EmittedModule:
     def model(self) -> nn.Module:
         """Owns its tensors, and is on the device and in the mode of the source."""
         original = self.source.original
-        if self.form == "fx":
+        if isinstance(self.attributes, ClassMismatch):
+            self.notes.append(
+                f"The result is an FX GraphModule, for eval mode only: {self.attributes}."
+            )
             model: nn.Module = self.as_graph_module()
         else:
-            model = self._build(self._copied)
-            for part, source_part in zip(model.modules(), original.modules(), strict=True):
-                part.training = source_part.training
-        self._weights_at_birth = weights_hash(model)
+            self._keep_trainable(self.attributes)
+            model, parts = self._build(self._copied), dict(original.named_modules())
+            for path, part in model.named_modules():
+                part.training = parts[path].training
+        self._at_birth = structure_hash(model), weights_hash(model)
         devices = {parameter.device for parameter in original.parameters()}
         return model.to(devices.pop()) if len(devices) == 1 else model
+
+    def _keep_trainable(self, attributes: Attributes) -> None:
+        """Parameters that the capture never reached may still read channels that went."""
+        source, graph = self.source, self.source.graph
+        reached = {identity(source.reader.tensors[value]) for value in graph.constants}
+        idle = [name for name, p in source.module.named_parameters() if identity(p) not in reached]
+        if not idle or self._cut.is_empty:
+            return
+        if training_fault(self._build(self._contents), source.call) and not training_fault(
+            source.module, source.call
+        ):
+            tensors, sizes = follow_in_training(
+                source.module, source.call, self._cut, self._contents
+            )
+            self._new = tensors | self._new
+            attributes.update(
+                {path: values | attributes.get(path, {}) for path, values in sizes.items()}
+            )
+            idle = [
+                name for name in idle if identity(source.module.get_parameter(name)) not in tensors
+            ]
+            if fault := training_fault(self._build(self._contents), source.call):
+                self.notes.append(f"The result fails in training mode: {fault}.")
+        if idle:
+            self.notes.append(
+                f"{len(idle)} parameters, such as '{idle[0]}', were not reached by the example and keep their sizes."
+            )
 
     def for_timing(self) -> nn.Module:
         return self._build(self._copied)
@@ -182,6 +187,7 @@ class EmittedModule:
             source.call.run(model)
             if same_outputs(call.run(self.graph_module), call.run(model)):
                 return model
+        self.notes.append("It takes only inputs of the example's shapes.")
         return patch_graph(self.source.reader, self._cut, self._copied)
 
     def run(self, feeds: Sequence[Feeds], taps: Sequence[Value]) -> list[dict[Value, Array]]:
@@ -210,15 +216,13 @@ class EmittedModule:
         return self._exported
 
     def current_onnx(self) -> ModelProto:
-        """The bytes that were timed, unless the user has trained `model` since."""
-        if "_exported" in vars(self) and weights_hash(self.model) == self._weights_at_birth:
+        """The bytes that were timed, unless the user has changed `model` since."""
+        if (
+            "_exported" in vars(self)
+            and (structure_hash(self.model), weights_hash(self.model)) == self._at_birth
+        ):
             return self._exported
         return checked_export(copy_with(self.model, Tensor.cpu).eval(), self.source.call)
-
-
-def _identity(tensor: Tensor) -> Any:
-    """Equal for a tensor and the views of it that capturing makes."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def checked_export(module: nn.Module, call: Call) -> ModelProto:

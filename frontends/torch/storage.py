@@ -15,10 +15,10 @@ from ...compiler.analysis import Analysis
 from ...compiler.errors import InputError, first_line
 from ...compiler.plan import Plan, Record, read_record
 from .calls import Call
-from .copies import copy_with, named_tensors
+from .copies import copy_with, named_tensors, structure_hash
 from .masks import bake_masks
 from .restore import set_attributes
-from .source import EmittedModule, TorchSource, structure_hash
+from .source import EmittedModule, TorchSource
 
 PLAN, MODULE, TENSORS = "plan.json", "module.json", "model.safetensors"
 

@@ -29,8 +29,26 @@ from ...frontends.torch.capture import export_onnx
 from ...latency import Lut
 from ..text import table
 
-MODELS = ("resnet50", "mobilenetv3_large_100", "efficientnet_b0", "convnext_tiny", "deit_small_patch16_224", "distilbert")
-HEADERS = ["model", "threads", "LUT median", "LUT 95%", "MACs median", "MACs 95%", "cold s", "warm s", "gates: predicted", "measured"]
+MODELS = (
+    "resnet50",
+    "mobilenetv3_large_100",
+    "efficientnet_b0",
+    "convnext_tiny",
+    "deit_small_patch16_224",
+    "distilbert",
+)
+HEADERS = [
+    "model",
+    "threads",
+    "LUT median",
+    "LUT 95%",
+    "MACs median",
+    "MACs 95%",
+    "cold s",
+    "warm s",
+    "gates: predicted",
+    "measured",
+]
 
 
 def _source(name: str) -> Source:
@@ -40,7 +58,10 @@ def _source(name: str) -> Source:
     if name == "distilbert":
         from transformers import DistilBertConfig, DistilBertForSequenceClassification
 
-        module, tokens = DistilBertForSequenceClassification(DistilBertConfig()), torch.ones(1, 128).long()
+        module, tokens = (
+            DistilBertForSequenceClassification(DistilBertConfig()),
+            torch.ones(1, 128).long(),
+        )
         example: Any = {"input_ids": tokens, "attention_mask": tokens.clone()}
     else:
         from timm import create_model
@@ -77,9 +98,15 @@ def _row(source: Source, threads: int, variants: int, seconds: float) -> list[st
         measured = time_in_turns(target.name, threads, dense, small, seconds).speedup
         return measured, predicted, count_macs(whole) / count_macs(cut)
 
-    measured, *estimates = np.array([speedups(_variant(analysis, lut, random), seconds) for _ in range(variants)]).T
+    measured, *estimates = np.array(
+        [speedups(_variant(analysis, lut, random), seconds) for _ in range(variants)]
+    ).T
     errors = [np.percentile(abs(e / measured - 1), [50, 95]) for e in estimates]
-    row = [str(threads), *(f"{e:.1%}" for e in np.ravel(errors)), *(f"{s:.1f}" for s in build_seconds)]
+    row = [
+        str(threads),
+        *(f"{e:.1%}" for e in np.ravel(errors)),
+        *(f"{s:.1f}" for s in build_seconds),
+    ]
     if gates := [barrier for barrier in analysis.barriers if barrier.gate]:
         real, predicted, _ = speedups(Cut(analysis, (), gates), 3)
         return [*row, f"{1 - 1 / predicted:.1%}", f"{1 - 1 / real:.1%}"]
