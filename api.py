@@ -1,4 +1,4 @@
-"""The public functions. The passes, and torch with them, are imported only by those that need them."""
+"""The public functions. Only those that need the passes import them, and torch with them."""
 
 from __future__ import annotations
 

@@ -70,7 +70,7 @@ class Lut(lut.Lut):
         plan: Plan | None = None,
         without: str | Sequence[str] = (),
     ) -> float:
-        """Milliseconds for a model: as it is or after `plan`, less the blocks that `without` names."""
+        """Milliseconds for a model, as it is or after `plan`, less the blocks in `without`."""
         bake = plan is not None and plan.bakes
         analysis = Analysis(open_model(model, example_inputs, input_shapes, bake=bake).source.graph)
         if plan is None:
@@ -179,7 +179,7 @@ def bench(
     seconds: float = 10.0,
     preprocess: Callable[[], Any] | None = None,
 ) -> Latency:
-    """Time two models in turns, on the same inputs. `preprocess` makes them, inside each timed run."""
+    """Time two models in turns, on the same inputs. `preprocess` makes them in each timed run."""
     runtime = find_target(target, threads, dtype)
     first = open_model(model, preprocess() if preprocess else example_inputs, input_shapes).source
     names, example = list(first.example), first.example

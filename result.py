@@ -24,7 +24,7 @@ def plan_path(output: Path) -> Path:
 
 
 def output_files(path: Path, is_onnx: bool) -> list[Path]:
-    """What `Result.save` is sure to write, in a folder that exists. Refuses a name that misleads."""
+    """What `Result.save` is sure to write, in a folder that exists. Refuses misleading names."""
     if path.suffix.lower() == ".onnx":
         return [path, plan_path(path)]
     if is_onnx:
@@ -45,7 +45,7 @@ class Result:
     _input_files: Sequence[Path] = field(repr=False)
 
     def save(self, path: str | Path, *, force: bool = False) -> list[Path]:
-        """Write `NAME.onnx` with its plan beside it, or a module as a folder for `secateur.load`."""
+        """Write `NAME.onnx` with its plan, or a module as a folder for `secateur.load`."""
         path, is_onnx = Path(path), self.report.form == "onnx"
         module = cast("EmittedModule", self._emitted)
         if plan_path(path) in output_files(path, is_onnx):

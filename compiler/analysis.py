@@ -52,7 +52,7 @@ class Analysis:
         return sorted({node.source_op for node in nodes if node and node.op == "opaque"})
 
     def matching(self, pattern: str) -> list[Group]:
-        """The groups that a glob names, by themselves or by a producer, its weights or its parent."""
+        """The groups that a glob names: directly, or by a producer, its weights or its parent."""
 
         def matches(name: str) -> bool:
             globs = (pattern, f"{pattern}.*", f"{pattern}/*")

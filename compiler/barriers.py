@@ -1,4 +1,4 @@
-"""Finds fusion barriers: reductions over a whole feature map, which must end before work goes on."""
+"""Finds fusion barriers: reductions over a whole map, which must end before work goes on."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ LARGEST_GATE = 48  # nodes
 
 @dataclass(eq=False, repr=False)
 class Barrier:
-    """`nodes` run from the reduction on. For a gate, the last one multiplies `features` by `gate`."""
+    """`nodes` run from the reduction on. In a gate, the last multiplies `features` by `gate`."""
 
     kind: str  # "squeeze-excite", "spatial-gate", "global-reduction" or "global-norm"
     variant: str | None  # of a squeeze-excite block: "se", "eca" or "cbam"
@@ -66,7 +66,7 @@ def _source(value: Value) -> Value:
 
 
 def _cone(gate: Value, features: Value) -> set[Node] | None:
-    """The nodes that make `gate`, if it is a function of reductions of maps like `features` alone."""
+    """The nodes that make `gate`, if it depends only on reductions of maps like `features`."""
     nodes: set[Node] = set()
     pending = [gate]
     while pending:

@@ -89,7 +89,7 @@ class Cut:
         return array
 
     def weights(self, refitted: Weights) -> dict[Value, Array]:
-        """The new contents of each stored tensor that changes. `refitted` ones are compact already."""
+        """The new contents of each stored tensor that changes. `refitted` ones are compact."""
         return {
             value: refitted[value] if value in refitted else self.take(value, value.array())
             for value in self.analysis.graph.constants

@@ -43,7 +43,7 @@ def _key(kernel: Kernel) -> str:
 
 
 class Lut:
-    """With a target, it measures what it lacks. One that was loaded holds another device's times."""
+    """With a target, it measures what it lacks. A loaded one holds another device's times."""
 
     def __init__(self, target: Target) -> None:
         self.target: Target | None = target

@@ -96,7 +96,7 @@ def tensors_path(plan_path: Path) -> Path:
 
 @dataclass
 class Plan:
-    """`tensors` holds the refitted weights in their compact shapes. A hand-made plan has no origin."""
+    """`tensors` holds refitted weights, in compact shapes. A hand-made plan has no origin."""
 
     edits: list[Edit]
     tensors: dict[str, Array] = field(default_factory=dict, repr=False)

@@ -22,7 +22,7 @@ class Segment(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`whole` runs over `factors`, outermost first. A plain number is a factor that never shrinks."""
+    """`whole` runs over `factors`, outermost first. A plain number never shrinks."""
 
     whole: Axis
     factors: tuple[Axis | int, ...]

@@ -45,7 +45,7 @@ def _tensors(nest: Any) -> Iterator[Any]:
 
 
 def name_inputs(batch: Any, names: Sequence[str]) -> Feeds:
-    """Match a tensor, tuple or dict to input names. What is left over, such as labels, is dropped."""
+    """Match a tensor, tuple or dict to input names. The rest, such as labels, is dropped."""
     while isinstance(batch, list | tuple) and batch and isinstance(batch[0], Mapping):
         batch = batch[0]
     if isinstance(batch, Mapping):
@@ -152,7 +152,7 @@ def _checked(arrays: Feeds, example: Feeds) -> Feeds:
 
 
 def _converted(name: str, array: Array, expected: Array) -> Array:
-    """Integers for a float input are refused: they are usually pixels that were never normalised."""
+    """Integers for a float input are refused: they are usually raw pixels."""
     kinds = "f" if expected.dtype.kind == "f" else "iub"
     if array.dtype.kind not in kinds:
         raise InputError(f"the data's '{name}' is {array.dtype}; the model takes {expected.dtype}")

@@ -75,7 +75,7 @@ def rank_rewrites(
 
 
 class _Moves(NamedTuple):
-    """For each legal width of a group, the time that it would save and the loss that it would add."""
+    """For each legal width of a group, the time that it saves and the loss that it adds."""
 
     saved: Array
     lost: Array

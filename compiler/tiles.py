@@ -1,4 +1,4 @@
-"""Finds by measurement the multiples at which a target's kernels run well, and aligns each group."""
+"""Measures the multiples at which a target's kernels run well, and aligns each group."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def measure_tile(lut: Lut, kind: str) -> int:
 
 
 def _demands(analysis: Analysis, node: Node) -> list[tuple[str, Axis, int]]:
-    """The kind of kernel, each axis that it wants in tiles, and into how many parts it splits it."""
+    """The kind of kernel, each axis that it wants in tiles, and that axis's number of parts."""
     rule = analysis.rules[node]
     if not node.output.varies:
         return []
@@ -101,7 +101,7 @@ def aligned_steps(analysis: Analysis, lut: Lut) -> dict[Group, list[int]]:
     spans: dict[Group, set[tuple[int, int]]] = defaultdict(set)
     for node in analysis.graph.nodes:
         for kind, axis, parts in _demands(analysis, node):
-            # Groups that are a tile or less wide already are in the slow path, or would never shrink.
+            # Parts of a tile or less are slow already, and could never shrink.
             if analysis.shares(axis) and (parts == 1 or axis.size > parts * tile(kind)):
                 for group, span in analysis.shares(axis).items():
                     spans[group].add((span, tile(kind) * parts))

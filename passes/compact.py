@@ -94,7 +94,7 @@ def _positions(read: Read, axis: Axis) -> tuple[Tensor, Tensor]:
 def _plan_fold(
     executor: Executor, node: Node, axis: Axis, levels: Tensor, needed: Array
 ) -> _Fold | None:
-    """Also marks as needed the constants that cannot be folded, and the one that carries the rest."""
+    """Marks as needed the constants that cannot be folded, and the one that carries others."""
     labels, nonzero = executor.analysis.labels.of(axis), (levels != 0).numpy()
     if needed[labels[nonzero]].all():
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
@@ -23,6 +24,7 @@ def offer_gates(job: Job) -> None:
     if not job.has_speed_goal or not job.rewrite_gates:
         return
     executor, graph = Executor(job.analysis, ()), job.analysis.graph
+    anchors = Counter(gate.anchor for gate in job.analysis.barriers)  # a plan names it by this
     for gate in job.analysis.barriers:
         inner = set(gate.nodes)
         is_closed = all(
@@ -30,12 +32,12 @@ def offer_gates(job: Job) -> None:
             for node in gate.nodes[:-1]
             for value in node.outputs
         )
-        is_kept = job.kept.intersection(gate.nodes)
+        is_free = not job.kept.intersection(gate.nodes) and anchors[gate.anchor] == 1
         if (
             gate.kind == "squeeze-excite"
             and gate.anchor
             and is_closed
-            and not is_kept
+            and is_free
             and _homes(executor, gate)
         ):
             job.legal[gate] = [0, 1]

@@ -1,4 +1,4 @@
-"""Compares the pruned model with the original on held-back samples, and drops a refit that hurts."""
+"""Compares the pruned model with the original on held-back samples; drops a refit that hurts."""
 
 from __future__ import annotations
 

@@ -144,7 +144,7 @@ class _Sweep:
         return [slot.stored, bias[0].stored]
 
     def _branch(self, layer: Node) -> _Branch | None:
-        """Only where the way to the sum scales and moves elements, and the skip is already known."""
+        """Only where the way to the sum scales and moves elements, and the skip is known."""
         path, value = list[Node](), layer.output
         while node := self.graph.only_reader(value):
             others = [operand for operand in node.operands if operand is not value]

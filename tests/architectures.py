@@ -151,7 +151,7 @@ class SplitStage(nn.Module):
 
 
 class Detector(nn.Module):
-    """In the manner of YOLOv8: split stages, a pooling pyramid, a neck, and boxes as distributions."""
+    """Like YOLOv8: split stages, a pooling pyramid, a neck, boxes as distributions."""
 
     def __init__(self, classes=7, bins=4):
         super().__init__()

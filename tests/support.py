@@ -87,7 +87,7 @@ def halve(model, args=None, **options):
 
 @torch.no_grad()
 def randomised(model):
-    """Constant initial values, such as zeroed branch gains, would hide a wrongly indexed channel."""
+    """Constant initial values, such as zeroed branch gains, would hide a miswired channel."""
     for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if tensor.is_floating_point() and tensor.numel() > 1 and tensor.min() == tensor.max():
             is_gain = tensor.max() > 0 or "weight" in name or "gamma" in name or "gain" in name

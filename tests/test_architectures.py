@@ -103,12 +103,11 @@ def test_timm(front_end, capsys):
             batch = torch.randn(2, *args[0].shape[1:])
             assert_same([run(result.model, batch)[0][:1]], run(result.model, batch[:1]), 1e-3)
             result.model.train()(batch).sum().backward()
+    median = statistics.median(shares.values())
     with capsys.disabled():
-        print(
-            f"\n{front_end}: {len(shares)} models, median {statistics.median(shares.values()):.1%}, own class {own_class}"
-        )
+        print(f"\n{front_end}: {len(shares)} models, median {median:.1%}, own class {own_class}")
         print(", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
     assert len(shares) >= 33
     assert max(shares.values()) < 0.6
-    assert statistics.median(shares.values()) < 0.33
+    assert median < 0.33
     assert front_end != "torch" or own_class >= 30

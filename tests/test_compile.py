@@ -143,7 +143,7 @@ def test_the_intercept_goes_into_a_following_batch_norm():
 
 
 def test_a_later_branch_repairs_the_residual_sum():
-    """`b` can reach the sum's lost part only by aiming at the sum, since its own output was zero."""
+    """`b` can restore the lost part only by aiming at the sum, as its own output was zero."""
     a = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6))
     model = Formula(lambda m, x: m.a(x) + 2 * m.b(x), a=a, b=nn.Linear(6, 6))
     nn.init.zeros_(model.b.weight)

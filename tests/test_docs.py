@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-LIBRARY = (Path(__file__).parent.parent / "docs" / "library.md").read_text(encoding="utf-8")
-EXAMPLES = re.findall(r"```python\n(.*?)```", LIBRARY, re.S)
+DOCS = Path(__file__).parent.parent / "docs"
+PAGES = "".join((DOCS / page).read_text(encoding="utf-8") for page in ("library.md", "latency.md"))
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGES, re.S)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))

@@ -154,7 +154,7 @@ secateur.Lut(formulaic.Formulaic()).predict(torch.nn.Linear(32, 16), torch.ones(
 
 
 def test_another_devices_table_gives_a_predicted_speedup(tmp_path):
-    model, device = mlp(32, 128, 128, 10), Formulaic()
+    model, device = mlp(32, 128, 512, 10), Formulaic()
     lut = Lut(device)
     lut.profile(model, X)
     lut.save(path := tmp_path / "device.lut")

@@ -283,14 +283,17 @@ def test_fused_convolutions_and_products(tmp_path):
 
 @pytest.mark.parametrize("attention", [
     "Attention<num_heads = 4>(e, qkv, qkv_bias, lengths)",
-    "Attention<num_heads = 4, qkv_hidden_sizes = [32,32,32], unidirectional = 1>(e, qkv, qkv_bias, mask)",
+    "Attention<num_heads = 4, qkv_hidden_sizes = [32,32,32], unidirectional = 1>"
+    "(e, qkv, qkv_bias, mask)",
     "MultiHeadAttention<num_heads = 4>(q, k, v, qkv_bias, mask)",
 ])  # fmt: skip
 def test_fused_transformer_ops(attention):
     packed = attention.startswith("Attention")
+    projections = "" if packed else "q = MatMul(e, wq) k = MatMul(e, wk) v = MatMul(e, wv)"
     source = parsed(
         """g (int32[B,T] ids, int32[B,T] mask) => (float[B,T,3] y) {{
-            e, lengths = com.microsoft.EmbedLayerNormalization(ids, mask, words, places, kinds, g0, b0, mask)
+            e, lengths = com.microsoft.EmbedLayerNormalization(
+                ids, mask, words, places, kinds, g0, b0, mask)
             {}
             mixed = com.microsoft.{}
             out = MatMul(mixed, proj)
@@ -300,7 +303,7 @@ def test_fused_transformer_ops(attention):
             narrow = MatMul(active, down)
             last = com.microsoft.SkipSimplifiedLayerNormalization(narrow, sum, g2)
             y = MatMul(last, head)
-        }}""".format("" if packed else "q = MatMul(e, wq) k = MatMul(e, wk) v = MatMul(e, wv)", attention),
+        }}""".format(projections, attention),
         words=(20, 16), places=(300, 16), kinds=(2, 16), qkv_bias=(96,), proj=(32, 16),
         up=(16, 40), up_bias=(40,), down=(40, 16), head=(16, 3),
         **({"qkv": (16, 96)} if packed else dict.fromkeys(["wq", "wk", "wv"], (16, 32))),

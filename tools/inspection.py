@@ -77,7 +77,8 @@ def barriers_text(described: dict[str, Any]) -> str:
     ]
     macs, time = (sum(b[share] for b in barriers) for share in ("macs_share", "time_share"))
     headers = ["barrier", "kind", "splits", "passes", "bytes", "MACs", "time"]
-    return f"{table(rows, headers, left=3)}\n\nTogether: {macs:.1%} of the MACs, {time:.1%} of the time."
+    total = f"Together: {macs:.1%} of the MACs, {time:.1%} of the time."
+    return f"{table(rows, headers, left=3)}\n\n{total}"
 
 
 def explain(analysis: Analysis, pattern: str) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ class Loaded:
     is_guess: bool = False
 
     def example_for(self, data: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
-        """Data knows better than a guess. Guessed inputs of one shape, as tokens and mask, stay so."""
+        """Data knows better than a guess. Guessed tokens and masks keep one shape."""
         if not self.is_guess:
             return self.example
         if data is not None:

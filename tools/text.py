@@ -83,13 +83,13 @@ def _timed_on(latency: Latency) -> str:
 
 
 def _mask_lines(masks: Masks) -> list[str]:
-    zeros, shaped = masks.zeros_before, masks.zeros_became_shape
+    zeros, shaped, size = masks.zeros_before, masks.zeros_became_shape, masks.bytes_break_even
     lines = [f"Zeros: {zeros:.1%} of the weights; {shaped:.1%} of them became shape"]
     if masks.zeros_after >= 0.01:
         time = "over 99%" if masks.time_break_even is None else f"{masks.time_break_even:.0%}"
         lines += [
             f"Still zero: {masks.zeros_after:.1%}, which a dense runtime stores and multiplies",
-            f"Compressed rows break even at {masks.bytes_break_even:.0%} zeros on bytes, {time} on time",
+            f"Compressed rows break even at {size:.0%} zeros on bytes, and {time} on time",
         ]
     return lines
 
@@ -139,7 +139,7 @@ def summary(report: Report) -> str:
     lines = [
         "Inputs: " + ", ".join(f"{name}={shape}" for name, shape in report.input_shapes.items()),
         *([_timed_on(report.latency)] if report.latency else []),
-        f"Parity: error {parity.error:.1e} (allowed {parity.tolerance:g}), {parity.tensors} tensors",
+        f"Parity: error {parity.error:.1e} (allowed {parity.tolerance:g})",
     ]
     if quality := report.quality:
         top = "" if quality.agreement is None else f"top class {quality.agreement:.1%}, "

@@ -1,4 +1,4 @@
-"""Gradients of a random projection of the outputs, whose squares estimate the Fisher information."""
+"""Gradients of a random projection of the outputs; their squares estimate Fisher information."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Linear layers and convolutions, seen as one matrix that maps rows of inputs to rows of outputs."""
+"""Linear layers and convolutions, as one matrix that maps rows of inputs to rows of outputs."""
 
 from __future__ import annotations
 

@@ -77,7 +77,7 @@ class Statistics:
     gradients: dict[Node, Moments] = field(default_factory=dict)
     # The loss of zeroing each position, on axes that something other than a plain layer reads.
     saliency: dict[Axis, Tensor] = field(default_factory=dict)
-    # For each layer and calibrated chunk, each item's rows that reach the output: not those of padding tokens.
+    # For each layer and calibrated chunk, each item's rows that reach the output.
     live: dict[Node, list[Tensor]] = field(default_factory=dict)
     trials: dict[Group, TrialCut] = field(default_factory=dict)
     gate_means: dict[Barrier, Tensor] = field(default_factory=dict)

@@ -21,7 +21,7 @@ SQUARED_SHARE_OF_SCORES = 0.02
 
 
 def _holds_scores(value: Value) -> bool:
-    """Whether the last axis comes straight from a layer, with nothing but a bias or pooling after."""
+    """Whether the last axis comes from a layer, with nothing but a bias or pooling after."""
     width, node = value.shape[-1] if value.rank else 1, value.producer
     while node is not None and width > 1:
         if node.op in ("linear", "conv"):

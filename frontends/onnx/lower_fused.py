@@ -141,7 +141,7 @@ def _attend(
 
 
 def _score_offsets(site: Site, key: Value, mask_slot: int, bias_slot: int) -> Value | None:
-    """What ONNX Runtime's attention ops add to the scores, from lengths or a 0/1 mask, and a bias."""
+    """What the fused attention ops add to the scores, from lengths or a 0/1 mask, and a bias."""
     if not site.has(mask_slot):
         return site.optional(bias_slot)
     mask, (batch, length, _) = site.tensor(mask_slot), key.shape

@@ -89,7 +89,7 @@ class Patch:
             self._readers[name].append((node, anchor))
 
     def _rescaled(self, reader: onnx.NodeProto, name: str, now: Array, wanted: Array) -> str:
-        """A size tensor that holds `wanted` where `name` holds `now`, in proportion on other inputs."""
+        """A tensor that holds `wanted` where `name` holds `now`, and scales with it."""
         same = now == wanted
         top, bottom = (
             self._constant(name, np.where(same, 1, a).astype(now.dtype)) for a in (wanted, now)
@@ -153,7 +153,7 @@ class Patch:
             reader.input[:] = [replacement if read == name else read for read in reader.input]
 
     def _replace_weights(self, weights: Weights) -> dict[str, str]:
-        """Give each changed read its tensor, equal ones the same. Returns whose name each may take."""
+        """Give each changed read its tensor, equal ones the same. Returns the tensors' sources."""
         names: dict[object, str] = {}
         origins, spent = {}, []
         for value, index, slot in self.reader.uses:

@@ -73,7 +73,7 @@ class _Model:
         return name
 
     def sink(self, name: str, step: Step) -> str:
-        """Reads a result in the layout that the next layer would, and lets the kernel fuse freely."""
+        """Reads a result in the next layer's layout. A graph's own outputs would not fuse."""
         if step.leaves != "tiled":
             return self.node("Sign", name, prefix=SCAFFOLD)
         weight = self.full((SINK_CHANNELS, step.shape[1], 1, 1))

@@ -28,7 +28,7 @@ def target_name(provider: str) -> str:
 
 
 class OrtProvider:
-    """A provider's profile may show launches rather than work, so kernels are timed by the clock."""
+    """A provider's profile may show launches rather than work, so kernels go by the clock."""
 
     def __init__(self, provider: str, threads: int = 1) -> None:
         self.provider, self.threads, self.name = provider, threads, target_name(provider)

@@ -24,7 +24,7 @@ from .calls import Call, repeatably, tensors_in
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporters warn about their own insides, print partial graphs and may draw random numbers."""
+    """The exporters warn about their insides, print partial graphs and draw random numbers."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

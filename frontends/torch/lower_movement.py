@@ -6,9 +6,11 @@ from ...compiler.builder import Unsupported
 from ...compiler.cut import Cut, follow_bounds, follow_sizes, kept_margins
 from .reader import Lowering, Site
 
+_INTERPOLATIONS = """bicubic2d bilinear2d linear1d nearest1d nearest2d nearest3d nearest_exact2d
+trilinear3d"""
 RESIZES = [
     f"{prefix}upsample_{kind}{suffix}"
-    for kind in "nearest1d nearest2d nearest3d linear1d bilinear2d bicubic2d trilinear3d nearest_exact2d".split()
+    for kind in _INTERPOLATIONS.split()
     for prefix, suffix in (("", ""), ("_", ""), ("_", "_aa"))
 ]
 

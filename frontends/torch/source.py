@@ -170,7 +170,8 @@ class EmittedModule:
                 self.notes.append(f"The result fails in training mode: {fault}.")
         if idle:
             self.notes.append(
-                f"{len(idle)} parameters, such as '{idle[0]}', were not reached by the example and keep their sizes."
+                f"{len(idle)} parameters, such as '{idle[0]}', were not reached "
+                "by the example, and keep their sizes."
             )
 
     def for_timing(self) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Saves a compact module as tensors and JSON, and rebuilds it on a fresh model. Nothing is pickled."""
+"""Saves a compact module as tensors and JSON, with no pickle, and rebuilds it on a fresh model."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """Accuracy lost at a measured speedup, with the compile's time and memory.
 
-python -m secateur.tools.benchmarks.accuracy DATA
+python -m secateur.tools.benchmarks.accuracy DATA [-- COMPILE_OPTIONS]
 """
 
 from __future__ import annotations
@@ -32,9 +32,9 @@ CASES = (
 HEADERS = ["model", "from", "goal", "speedup", "dense", "lost", "agrees", "minutes", "GB"]
 
 
-def _compile(model: str, speedup: str, folder: Path) -> tuple[float, float]:
+def _compile(model: str, options: list[str], folder: Path) -> tuple[float, float]:
     """Minutes and peak gigabytes of the command, with a cold LUT."""
-    command = [sys.executable, "-m", "secateur", "compile", model, "--speedup", speedup, "--force"]
+    command = [sys.executable, "-m", "secateur", "compile", model, *options, "--force"]
     command += ["--data", str(folder / "calib.npz"), "-o", str(folder / "small.onnx")]
     with TemporaryDirectory() as cold:
         start = time.perf_counter()
@@ -47,7 +47,9 @@ def _compile(model: str, speedup: str, folder: Path) -> tuple[float, float]:
     return (time.perf_counter() - start) / 60, usage.ru_maxrss / 2**20
 
 
-def _rows(case: str, frontends: tuple[str, ...], data: Path, folder: Path) -> list[list[str]]:
+def _rows(
+    case: str, frontends: tuple[str, ...], options: tuple[str, ...], data: Path, folder: Path
+) -> list[list[str]]:
     name, _, speedup = case.rpartition("@")
     task = load_task(name, data)
     dense = export_onnx(task.module, Call.of(task.module, task.example))
@@ -62,7 +64,9 @@ def _rows(case: str, frontends: tuple[str, ...], data: Path, folder: Path) -> li
     rows = []
     for frontend in frontends:
         minutes, gigabytes = _compile(
-            name if frontend == "torch" else str(folder / "dense.onnx"), speedup, folder
+            name if frontend == "torch" else str(folder / "dense.onnx"),
+            ["--speedup", speedup, *options],
+            folder,
         )
         small = onnx.load(folder / "small.onnx")
         # Timed afresh, so that the figure is not the one by which the search stopped.
@@ -88,6 +92,7 @@ def _rows(case: str, frontends: tuple[str, ...], data: Path, folder: Path) -> li
 
 @click.command(help=__doc__)
 @click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("options", nargs=-1)
 @click.option("--case", "cases", multiple=True, default=CASES, metavar="MODEL@SPEEDUP")
 @click.option(
     "--frontend",
@@ -96,9 +101,13 @@ def _rows(case: str, frontends: tuple[str, ...], data: Path, folder: Path) -> li
     default=["onnx", "torch"],
     type=click.Choice(["onnx", "torch"]),
 )
-def main(data: Path, cases: tuple[str, ...], frontends: tuple[str, ...]) -> None:
+def main(
+    data: Path, options: tuple[str, ...], cases: tuple[str, ...], frontends: tuple[str, ...]
+) -> None:
     with TemporaryDirectory() as folder:
-        rows = [row for case in cases for row in _rows(case, frontends, data, Path(folder))]
+        rows = [
+            row for case in cases for row in _rows(case, frontends, options, data, Path(folder))
+        ]
     click.echo(table(rows, HEADERS, left=2))
 
 
