@@ -1,11 +1,13 @@
-"""Predicts latency for any widths, from kernels measured at a few tile-aligned ones."""
+"""Predicts latency for any widths, from kernels measured at tile-aligned ones."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from itertools import product
+from math import ceil, prod
 
 import numpy as np
 
@@ -19,9 +21,13 @@ from .lut import Lut
 from .progress import Progress
 from .tiles import aligned_steps
 
-# The shares of a width at which kernels are measured. From one tile-aligned width to another,
-# time is close to linear in each width; within a tile, it is that of the whole tile.
-MEASURED_SHARES = np.linspace(0, 1, 7)
+# A kernel's widths are measured against each other at these shares, which shows how they interact.
+# Each is also measured alone at every step of its staircase, which shows the cliffs.
+MEASURED_SHARES = np.linspace(0, 1, 5)
+# A step that is off the grid's slope by less than this is put down to noise.
+CLIFF = 0.05
+# A staircase is thinned out where all its kernels' tensors would have more elements than this.
+STAIRCASE_ELEMENTS = 2**30
 
 # What the search decides on: how much of a group stays, or whether a gate does.
 Choice = Group | Barrier
@@ -39,8 +45,10 @@ class Price:
         self.region, self._analysis, self._aligned = region, analysis, aligned
         self._mixes = {axis: self._mix(axis) for value in region.values for axis in value.axes()}
         self.mixes = [mix for mix in dict.fromkeys(self._mixes.values()) if mix]
-        self.grid = [self._points(mix) for mix in self.mixes]
-        self.table: Array = np.zeros(())
+        self.grid = [self._points(mix, MEASURED_SHARES) for mix in self.mixes]
+        self.stairs = [self._points(mix, self._every_step(mix)) for mix in self.mixes]
+        self._table: Array = np.zeros(())
+        self._cliffs: list[tuple[int, Array, Array]] = []
         self.gate: Barrier | None = None  # with which it goes altogether
         self._terms = [[(group, float(part)) for group, part in mix] for mix in self.mixes]
         self._knots = [np.array(points, float) for points in self.grid]
@@ -58,18 +66,43 @@ class Price:
             (g, Fraction(n, axis.size)) for g, n in shares if len(self._aligned[g]) > 1
         )
 
-    def _points(self, mix: Mix) -> list[Fraction]:
+    def _every_step(self, mix: Mix) -> Array:
+        """Groups side by side on one axis take their steps together."""
+        group = max((group for group, _ in mix), key=lambda g: (len(self._aligned[g]), g.name))
+        shares = np.array(self._aligned[group]) / group.steps
+        elements = len(shares) * sum(value.size for value in set(self.region.values))
+        return shares[:: -ceil(elements / STAIRCASE_ELEMENTS) or -1]
+
+    def _points(self, mix: Mix, shares: Array) -> list[Fraction]:
         def removed(group: Group, share: float) -> Fraction:
-            kept = min(self._aligned[group], key=lambda steps: abs(steps / group.steps - share))
+            aligned = self._aligned[group]
+            kept = aligned[min(bisect_left(aligned, round(share * group.steps)), len(aligned) - 1)]
             return 1 - Fraction(kept, group.steps)
 
-        lost = (
-            sum(part * removed(group, share) for group, part in mix) for share in MEASURED_SHARES
-        )
+        lost = (sum(part * removed(group, share) for group, part in mix) for share in shares)
         return sorted({Fraction(1) - share for share in lost})
 
     def kernels(self) -> list[Kernel]:
-        return [self._kernel(dict(zip(self.mixes, p, strict=True))) for p in product(*self.grid)]
+        """The grid, then each staircase with the other widths whole."""
+        grid = [dict(zip(self.mixes, point, strict=True)) for point in product(*self.grid)]
+        whole = dict.fromkeys(self.mixes, Fraction(1))
+        pairs = zip(self.mixes, self.stairs, strict=True)
+        stairs = [whole | {mix: scale} for mix, scales in pairs for scale in scales]
+        return [self._kernel(scale) for scale in grid + stairs]
+
+    def take_times(self, times: Sequence[float]) -> None:
+        """Those of `kernels`, in their order."""
+        shape = [len(points) for points in self.grid]
+        ends = np.cumsum([prod(shape), *map(len, self.stairs)])
+        grid, *stairs = np.split(np.array(times), ends[:-1])
+        self._table = grid.reshape(shape)
+        for index, measured in enumerate(stairs):
+            scales = np.array(self.stairs[index], float)
+            ratios = measured / self._on_grid(
+                [scales if i == index else 1 for i in range(len(shape))]
+            )
+            if (steep := abs(ratios - 1) > CLIFF).any():
+                self._cliffs.append((index, scales, np.where(steep, ratios, 1)))
 
     def _kernel(self, scale: Mapping[Mix, Fraction]) -> Kernel:
         factors = {axis: float(scale[mix]) for axis, mix in self._mixes.items() if mix}
@@ -79,16 +112,24 @@ class Price:
 
         return self.region.kernel(shape_of)
 
-    def at(self, kept: Shares) -> Array:
-        """Multilinear interpolation; one share may be an array of candidates."""
+    def _on_grid(self, scales: Sequence[float | Array]) -> Array:
+        """Multilinear interpolation."""
         corners: list[tuple[tuple[Array, ...], Array]] = [((), np.ones(()))]
-        for terms, knots in zip(self._terms, self._knots, strict=True):
-            scale = 1 - sum(part * (1 - kept.get(group, 1)) for group, part in terms)
+        for scale, knots in zip(scales, self._knots, strict=True):
             place = np.interp(scale, knots, np.arange(len(knots)))
-            low = np.minimum(place.astype(int), len(knots) - 2)
+            low = np.minimum(np.asarray(place, int), len(knots) - 2)
             sides = ((low, low + 1 - place), (low + 1, place - low))
             corners = [((*at, i), weight * w) for at, weight in corners for i, w in sides]
-        time = sum(weight * self.table[at] for at, weight in corners)
+        return np.asarray(sum(weight * self._table[at] for at, weight in corners))
+
+    def at(self, kept: Shares) -> Array:
+        """One share may be an array of candidates."""
+        scales = [
+            1 - sum(part * (1 - kept.get(g, 1)) for g, part in terms) for terms in self._terms
+        ]
+        time = self._on_grid(scales)
+        for index, steps, ratios in self._cliffs:
+            time = time * np.interp(scales[index], steps, ratios)
         return np.asarray(time * (kept.get(self.gate, 1) if self.gate else 1))
 
 
@@ -102,7 +143,7 @@ class CostModel:
         gates = {node: gate for gate in analysis.barriers if gate.gate for node in gate.nodes}
         self.touching: dict[Choice, list[Price]] = defaultdict(list)
         for price, measured in zip(self.prices, times, strict=True):
-            price.table = np.reshape(measured, [len(points) for points in price.grid])
+            price.take_times(measured)
             price.gate = gates.get(price.region.nodes[0])
             for choice in price.choices:
                 self.touching[choice].append(price)

@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from math import prod
 from pathlib import Path
 from typing import Literal, Self
 
@@ -23,7 +24,8 @@ from .progress import Progress
 from .protocols import Target
 
 # Kernels are timed in batches, taking turns, so each finds the cache as cold as inside a model.
-BATCH_KERNELS = 24
+FEWEST_KERNELS, MOST_KERNELS = 24, 64
+BATCH_ELEMENTS = 2**27  # caps the memory of large kernels
 # A batch is timed again if its kernels' upper quartiles are this far above their lower ones.
 CALM_SPREAD = 0.2
 MOST_ATTEMPTS = 3
@@ -120,11 +122,21 @@ class Lut:
 
 def _batches(families: list[dict[str, Kernel]]) -> Iterator[dict[str, Kernel]]:
     batch: dict[str, Kernel] = {}
+    held = 0
     for family in families:
-        batch |= family
-        if len(batch) >= BATCH_KERNELS or family is families[-1]:
+        for key, kernel in family.items():
+            if batch and (held + _elements(kernel) > BATCH_ELEMENTS or len(batch) == MOST_KERNELS):
+                yield batch
+                batch, held = {}, 0
+            batch[key], held = kernel, held + _elements(kernel)
+        if len(batch) >= FEWEST_KERNELS or family is families[-1]:
             yield batch
-            batch = {}
+            batch, held = {}, 0
+
+
+def _elements(kernel: Kernel) -> int:
+    operands = (o for step in kernel for o in step.operands if not isinstance(o, int))
+    return sum(map(prod, [*(step.shape for step in kernel), *(o.shape for o in operands)]))
 
 
 def _time_calmly(target: Target, kernels: list[Kernel]) -> tuple[list[float], bool]:

@@ -9,24 +9,18 @@ from torch import Tensor
 
 from ..compiler.barriers import Barrier
 from ..compiler.execute.gradients import Gradients
-from ..compiler.execute.layers import Layer, sample_rows
+from ..compiler.execute.layers import Layer, rows_for, sample_rows
 from ..compiler.execute.moments import Moments, Statistics
 from ..compiler.execute.outputs import Output
 from ..compiler.graph import Axis, Feeds, Value
 from .gates import gate_mean
 from .job import Job
 
-# How many rows estimate a covariance; more gain nothing, and cost the square of the width each.
-ROWS_PER_COLUMN = 12
-FEWEST_ROWS = 8192
-# Ranking needs fewer samples than refitting does.
-RANKING_ITEMS = 384
-
 
 def calibrate(job: Job) -> None:
     if not job.chunks or not job.legal:
         return
-    ranking = job.chunks[: max(1, RANKING_ITEMS // len(job.chunks[0]))]
+    ranking = job.chunks[: len(job.chunks) - len(job.weighing_chunks)]
     calibration = _Calibration(job, sum(map(len, ranking)))
     for chunk in job.progress(ranking, "Calibrating"):
         calibration.add(chunk)
@@ -40,7 +34,7 @@ def calibrate(job: Job) -> None:
 class _Calibration:
     def __init__(self, job: Job, items: int) -> None:
         analysis, graph = job.analysis, job.analysis.graph
-        self.statistics = Statistics(live=defaultdict(list))
+        self.statistics = Statistics(row_weights=defaultdict(list))
         self._items, self._seen = items, 0
         self.found_padding = False
         self._generator = torch.Generator().manual_seed(job.seed)
@@ -84,25 +78,27 @@ class _Calibration:
         self, layer: Layer, tensors: dict[Value, Tensor], gradient: Tensor, items: int
     ) -> None:
         node, statistics = layer.node, self.statistics
-        live = layer.live_rows(gradient)
-        if not live.any():
+        weights = layer.row_weights(gradient)
+        if not weights.any():
             # Something without a derivative, such as a threshold, lies between here and the output.
             output = Output(node.output, "features", None)
             y = tensors[node.output].flatten(0, 1).flatten(1)
             gradient = output.probe(y, self._generator).view(gradient.shape)
-            live = ~live
-        statistics.live[node].append(by_item := live.view(items, -1))
+            weights = layer.row_weights(gradient)
+        statistics.row_weights[node].append(weights)
+        live = weights > 0
         # Rows that are dead in every item, as behind a class token, can be foreseen.
-        self.found_padding |= float(live.sum()) < 0.9 * items * float(by_item.any(0).sum())
+        self.found_padding |= float(live.sum()) < 0.9 * items * float(live.any(0).sum())
         if node not in self._ranked:
             return
-        wanted = max(ROWS_PER_COLUMN * layer.columns, FEWEST_ROWS) * items / self._items
-        chosen = sample_rows(live, wanted, self._generator)
+        wanted = rows_for(layer.columns) * items / self._items
+        chosen = sample_rows(weights, wanted, self._generator)
         rows = layer.input_rows(tensors[node.inputs[0]], chosen)
         if node not in statistics.inputs:
             statistics.inputs[node] = Moments(rows.mean(0))
             statistics.gradients[node] = Moments(rows.new_zeros(layer.outputs))
         statistics.inputs[node].add(rows)
+        chosen = sample_rows(live, wanted, self._generator)
         weight = float(live.sum()) / len(chosen) / self._items
         statistics.gradients[node].add(layer.output_rows(gradient, chosen) * weight**0.5)
 

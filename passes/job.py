@@ -64,6 +64,12 @@ class Job:
     def chunks(self) -> list[list[Feeds]]:
         return chunked(self.analysis.graph, self.samples.fit) if self.samples else []
 
+    @property
+    def weighing_chunks(self) -> list[list[Feeds]]:
+        """The last quarter, unseen by the ranking, on which groups are weighed."""
+        count = len(self.chunks) // 4 if self.has_speed_goal else 0
+        return self.chunks[len(self.chunks) - count :]
+
     @cached_property
     def cost(self) -> CostModel:
         return CostModel(self.analysis, self.lut, self.progress)

@@ -1,6 +1,6 @@
 """Refits the surviving weights, front to back, by least squares.
 
-Each layer sees the pruned model's own activations and aims at the unpruned model's output, so it
+A layer sees the pruned model's own activations and aims at the unpruned model's output, so it
 also repairs what went wrong before it. A layer that ends a residual branch aims at the sum.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..compiler.cut import Cut
 from ..compiler.execute.executor import Executor, Frame
-from ..compiler.execute.layers import Layer, sample_rows
+from ..compiler.execute.layers import Layer, rows_for, sample_rows
 from ..compiler.execute.ops import product
 from ..compiler.execute.ridge import Ridge
 from ..compiler.execute.writeback import Slot, bias_slot
@@ -22,8 +22,6 @@ from ..compiler.graph import Array, Axis, Node, Value
 from .gates import fold_gates
 from .job import Job
 
-ROWS_PER_COLUMN = 32
-FEWEST_ROWS = 16384
 # What the activations in flight may take. Early layers have large maps and need few samples, so
 # chunks join the sweep as maps shrink.
 FRAME_BYTES = 2 * 2**30
@@ -68,19 +66,22 @@ class _Sweep:
 
     def _damaged_layers(self) -> list[tuple[Node, Slot]]:
         damaged, layers = set[Value](), []
+        cut, observed = self.job.cut, self.graph.observed
+        ends = {*observed, *(v for y in observed if y.producer for v in y.producer.inputs)}
         for node in self.dense.nodes:
-            if node in self.job.cut.dropped:
+            if node in cut.dropped:
                 continue
             rule = self.job.analysis.rules[node]
-            is_cut = any(
-                self.job.cut.kept(a) is not None for a in rule.contracted + rule.statistics
-            )
-            if is_cut or node in self.job.cut.bypassed or damaged.intersection(node.inputs):
+            is_cut = any(cut.kept(axis) is not None for axis in rule.contracted + rule.statistics)
+            is_cut = is_cut or any(value.producer in cut.bypassed for value in node.inputs)
+            if is_cut or node in cut.bypassed or damaged.intersection(node.inputs):
                 damaged.update(node.outputs)
-            slot = node in self.job.statistics.live and Slot.of(self.pruned, node.inputs[1])
-            if slot and (
-                node.output in damaged or ((b := self._branch(node)) and b.skip in damaged)
-            ):
+            slot = node in self.job.statistics.row_weights and Slot.of(self.pruned, node.inputs[1])
+            branch = self._branch(node) if slot else None
+            # Least squares shrinks what it cannot predict, which distorts a nonlinearity after it.
+            # So a layer that has all its inputs is refitted only before a sum or an output.
+            is_hurt = node.output in damaged and (is_cut or branch or node.output in ends)
+            if slot and (is_hurt or (branch and branch.skip in damaged)):
                 damaged.add(node.output)
                 layers.append((node, slot))
         return layers
@@ -114,17 +115,17 @@ class _Sweep:
         weight = full[outputs][:, columns]
         own_bias = self.pruned.static(node.inputs[2])[outputs] if node.inputs[2:] else 0
         branch, ridge = self._branch(node), Ridge()
-        wanted = max(ROWS_PER_COLUMN * len(columns), FEWEST_ROWS) / len(self._frames)
+        wanted = rows_for(len(columns)) / len(self._frames)
         for index, (dense, pruned) in enumerate(self._frames):
             self.dense.advance(dense, position + 1)
             self.pruned.advance(pruned, position)
             target = dense.tensors[node.output]
             if branch:
                 target = target + self._pulled_back(branch, node.output, dense, pruned)
-            live = self.job.statistics.live_rows(
+            weights = self.job.statistics.weights_of(
                 node, index, len(target), target[0].numel() // layer.outputs
             )
-            chosen = sample_rows(live, wanted, self._generator)
+            chosen = sample_rows(weights, wanted, self._generator)
             rows = layer.input_rows(pruned.tensors[node.inputs[0]], chosen).index_select(1, columns)
             error = (
                 layer.output_rows(target, chosen).index_select(1, outputs)

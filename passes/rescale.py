@@ -20,8 +20,6 @@ from ..compiler.search import Ranking
 from .gates import channel_axis
 from .job import Job
 
-ITEMS = 192
-
 
 def rescale_losses(job: Job) -> None:
     trials, gates = job.statistics.trials, job.statistics.gate_means
@@ -32,8 +30,7 @@ def rescale_losses(job: Job) -> None:
     sources += [gate.nodes[-1].output for gate in gates]
     seen += [gate.features for gate in gates]
     gradients = Gradients(job.analysis, sources, seen, torch.Generator().manual_seed(job.seed + 1))
-    # The last chunks, which the ranking has not seen if there are enough.
-    chunks = job.chunks[-max(1, ITEMS // len(job.chunks[0])) :]
+    chunks = job.weighing_chunks or job.chunks
     squares: dict[Choice, float] = defaultdict(float)
     for chunk in job.progress(chunks, "Weighing groups"):
         tensors, slopes = gradients.run(chunk)

@@ -17,7 +17,7 @@ from ..compiler.search import rank_rewrites, search_widths
 from .job import Job
 
 # Timing is noisy, so the search aims this far past the goal, and settles within the slack.
-AIM, SLACK = 1.035, 0.018
+AIM, SLACK = 1.025, 0.013
 MOST_ROUNDS = 6
 TRIAL_SECONDS = 4.0
 

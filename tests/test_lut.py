@@ -13,8 +13,9 @@ from secateur import InputError, Lut
 from secateur.compiler.kernels import find_regions
 from secateur.compiler.tiles import PROBES, measure_tile
 from secateur.frontends.targets.eager import EagerTorch
+from secateur.frontends.targets.kernel_models import kernel_model
 from secateur.frontends.targets.ort import OrtCpu, OrtProvider
-from support import Formula, export, halve, mlp
+from support import Formula, export, halve, mlp, run
 from torch import nn
 
 X = torch.ones(1, 32)
@@ -44,6 +45,27 @@ def test_every_target_can_time_every_kernel(name, front_end):
     kernels = kernels_of(model if front_end == "torch" else export(model, args), args)
     for target in TARGETS.values():
         assert [len(runs) for runs in target().time_kernels(kernels)] == [7] * len(kernels)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv2d(8, 8, 3, padding="same", dilation=2),
+        nn.Conv2d(8, 8, 3, stride=2),
+        nn.ConvTranspose2d(8, 8, 3, 2, 1, output_padding=1),
+        nn.ConvTranspose2d(8, 8, 2, 2, output_padding=1),
+        nn.MaxPool2d(3, 2, ceil_mode=True),
+        nn.MaxPool2d(3, 1, dilation=2),
+        nn.AdaptiveAvgPool2d(3),
+        Formula(lambda m, x: x.gather(2, torch.zeros(1, 8, 3, 10).long())),
+    ],
+    ids=str,
+)
+def test_a_timed_kernel_has_the_shape_of_the_real_one(layer):
+    x = torch.ones(1, 8, 10, 10)
+    (step,) = kernels_of(layer, x)[-1]
+    model, feeds = kernel_model((step._replace(leaves="plain"),), 1)
+    assert run(model, *feeds.values())[0].shape == layer(x).shape
 
 
 @CUDA
@@ -101,6 +123,17 @@ def test_predict_prices_any_model_a_plan_and_a_removed_block():
     )
     with pytest.raises(InputError, match="matches no layer"):
         lut.predict(model, X, without="9")
+
+
+def test_a_cliff_between_two_widths_is_not_interpolated_away():
+    class Cliff(Formulaic):
+        def _kernel(self, step):
+            return super()._kernel(step) * (3 if step.shape[-1] == 152 else 1)
+
+    lut, model = Lut(Cliff()), mlp(32, 256, 10)
+    for width, factor in ((144, 1), (152, 3), (160, 1)):
+        plan = halve(model, X, ratio=1 - width / 256).plan
+        assert lut.predict(model, X, plan=plan) == pytest.approx((32 * factor + 10) * width / 1e3)
 
 
 def test_an_op_without_a_rule_is_not_free():

@@ -291,11 +291,11 @@ def test_fused_transformer_ops(attention):
     packed = attention.startswith("Attention")
     projections = "" if packed else "q = MatMul(e, wq) k = MatMul(e, wk) v = MatMul(e, wv)"
     source = parsed(
-        """g (int32[B,T] ids, int32[B,T] mask) => (float[B,T,3] y) {{
+        f"""g (int32[B,T] ids, int32[B,T] mask) => (float[B,T,3] y) {{
             e, lengths = com.microsoft.EmbedLayerNormalization(
                 ids, mask, words, places, kinds, g0, b0, mask)
-            {}
-            mixed = com.microsoft.{}
+            {projections}
+            mixed = com.microsoft.{attention}
             out = MatMul(mixed, proj)
             n, , , sum = com.microsoft.SkipLayerNormalization(out, e, g1, b1, proj_bias)
             wide = MatMul(n, up)
@@ -303,7 +303,7 @@ def test_fused_transformer_ops(attention):
             narrow = MatMul(active, down)
             last = com.microsoft.SkipSimplifiedLayerNormalization(narrow, sum, g2)
             y = MatMul(last, head)
-        }}""".format(projections, attention),
+        }}""",
         words=(20, 16), places=(300, 16), kinds=(2, 16), qkv_bias=(96,), proj=(32, 16),
         up=(16, 40), up_bias=(40,), down=(40, 16), head=(16, 3),
         **({"qkv": (16, 96)} if packed else dict.fromkeys(["wq", "wk", "wv"], (16, 32))),

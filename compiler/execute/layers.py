@@ -12,6 +12,10 @@ from torch import Tensor
 from ..graph import Node
 from .ops import OPS, pad, window_pads
 
+# A covariance costs the square of the width for each row, so wide layers get fewer rows a column.
+FEWEST_ROWS_A_COLUMN, MOST_ROWS_A_COLUMN, PRODUCTS = 12, 64, 2e11
+FEWEST_ROWS = 16384
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -59,9 +63,11 @@ class Layer:
     def _channels_last(self, y: Tensor) -> Tensor:
         return y.movedim(2, -1) if self.is_conv else y
 
-    def live_rows(self, gradient: Tensor) -> Tensor:
-        """Marks the rows of a gradient at the output that are not all zero."""
-        return self._channels_last(gradient).abs().amax(-1).flatten() > 0
+    def row_weights(self, gradient: Tensor) -> Tensor:
+        """Each row's share of its item's gradient, by which a class token is not outvoted."""
+        sizes = torch.linalg.vector_norm(self._channels_last(gradient).float(), dim=-1)
+        weights = sizes.reshape(len(gradient), -1)
+        return weights / weights.sum(1, keepdim=True).clamp_min(1e-30)
 
     def output_rows(self, y: Tensor, chosen: Tensor) -> Tensor:
         return _pick(self._channels_last(y), y.ndim - 1, chosen)
@@ -87,7 +93,16 @@ def _pick(tensor: Tensor, row_axes: int, chosen: Tensor) -> Tensor:
     return tensor[tuple(map(torch.from_numpy, places))].flatten(1)
 
 
-def sample_rows(live: Tensor, count: float, generator: torch.Generator) -> Tensor:
-    """Up to `count` of the rows that `live` marks, in order."""
-    rows = live.nonzero()[:, 0]
-    return rows[torch.randperm(len(rows), generator=generator)[: ceil(count)]].sort().values
+def rows_for(columns: int) -> float:
+    """How many rows estimate a covariance."""
+    affordable = min(PRODUCTS / columns**2, MOST_ROWS_A_COLUMN * columns)
+    return max(affordable, FEWEST_ROWS_A_COLUMN * columns, FEWEST_ROWS)
+
+
+def sample_rows(weights: Tensor, count: float, generator: torch.Generator) -> Tensor:
+    """Up to `count` rows, in order, each about as often as its weight says."""
+    count = max(1, min(ceil(count), int(weights.count_nonzero())))
+    ends = weights.flatten().double().cumsum(0)
+    # One draw from each of `count` equal slices, so that equal weights give each row once.
+    draws = torch.arange(count) + torch.rand(count, dtype=torch.float64, generator=generator)
+    return torch.searchsorted(ends, draws * ends[-1] / count, right=True).clamp_max(len(ends) - 1)

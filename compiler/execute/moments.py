@@ -77,17 +77,15 @@ class Statistics:
     gradients: dict[Node, Moments] = field(default_factory=dict)
     # The loss of zeroing each position, on axes that something other than a plain layer reads.
     saliency: dict[Axis, Tensor] = field(default_factory=dict)
-    # For each layer and calibrated chunk, each item's rows that reach the output.
-    live: dict[Node, list[Tensor]] = field(default_factory=dict)
+    # For each layer and calibrated chunk, how much each item's rows matter; 0 for padding.
+    row_weights: dict[Node, list[Tensor]] = field(default_factory=dict)
     trials: dict[Group, TrialCut] = field(default_factory=dict)
     gate_means: dict[Barrier, Tensor] = field(default_factory=dict)
 
-    def live_rows(self, layer: Node, chunk: int, items: int, rows: int) -> Tensor:
-        """For a chunk that was not calibrated, the rows that were live in any item that was."""
-        known = self.live[layer]
+    def weights_of(self, layer: Node, chunk: int, items: int, rows: int) -> Tensor:
+        """A chunk that was not calibrated gets the mean weight of each position."""
+        known = self.row_weights[layer]
         if chunk < len(known):
-            return known[chunk].flatten()
-        alike = [marks.any(0) for marks in known[:8] if marks.shape[1] == rows]
-        return (torch.stack(alike).any(0) if alike else torch.ones(rows, dtype=torch.bool)).repeat(
-            items
-        )
+            return known[chunk]
+        alike = [weights for weights in known[:16] if weights.shape[1] == rows]
+        return (torch.cat(alike).mean(0) if alike else torch.ones(rows)).expand(items, rows)

@@ -80,18 +80,27 @@ class _Model:
         return self.node("Conv", name, weight, prefix=SCAFFOLD, strides=step.shape[2:])
 
 
-def _window(attrs: dict[str, Any]) -> dict[str, Any]:
-    pads = attrs["pads"]
-    if isinstance(pads, str):
-        return {"strides": attrs["strides"], "auto_pad": pads}
-    return {"strides": attrs["strides"], "pads": [pair[side] for side in (0, 1) for pair in pads]}
+def _window(attrs: dict[str, Any], x: Shape, kernel: Shape) -> dict[str, Any]:
+    """Pads that give the step's output size, whatever the source's rounding was."""
+    strides, dilations = attrs["strides"], attrs.get("dilations", (1,) * len(kernel))
+    large, small = (attrs["shape"], x) if attrs.get("transposed") else (x, attrs["shape"])
+    sizes = zip(large[2:], small[2:], kernel, strides, dilations, strict=True)
+    totals = [(m - 1) * stride + (k - 1) * dilation + 1 - n for n, m, k, stride, dilation in sizes]
+    window = {
+        "strides": strides,
+        "pads": [max(t + side, 0) // 2 for side in (0, 1) for t in totals],
+    }
+    if attrs.get("transposed"):
+        window["output_padding"] = [max(-total, 0) for total in totals]
+    return window
 
 
 def _conv(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
-    op, groups = "Conv", attrs["groups"]
+    op, groups, (x, weight) = "Conv", attrs["groups"], (model.shapes[name] for name in inputs[:2])
     if attrs["transposed"]:
-        op, groups = "ConvTranspose", attrs["shape"][1] // model.shapes[inputs[1]][1]
-    return model.node(op, *inputs, group=groups, dilations=attrs["dilations"], **_window(attrs))
+        op, groups = "ConvTranspose", attrs["shape"][1] // weight[1]
+    window = _window(attrs, x, weight[2:])
+    return model.node(op, *inputs, group=groups, dilations=attrs["dilations"], **window)
 
 
 def _linear(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
@@ -129,21 +138,15 @@ def _reduce(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
 
 
 def _axiswise(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
-    shape = attrs["shape"]
+    x, shape, kernel = inputs[0], attrs["shape"], attrs.get("kernel", ())
     if attrs["fn"].endswith("Softmax"):
-        return model.node(attrs["fn"], *inputs, axis=attrs["dims"][-1])
-    if "kernel" in attrs and len(shape) == len(attrs["kernel"]) + 2:
-        y = model.node(attrs["fn"], *inputs, kernel_shape=attrs["kernel"], **_window(attrs))
-        sizes = model.shapes[inputs[0]][2:]
-        if isinstance(attrs["pads"], str) or shape[2:] == tuple(
-            (n + sum(pads) - k) // stride + 1
-            for n, pads, k, stride in zip(
-                sizes, attrs["pads"], attrs["kernel"], attrs["strides"], strict=True
-            )
-        ):
-            return y
-        inputs = [y]
-    return model.node("Resize", *inputs, "", "", model.constant(np.array(shape, np.int64)))
+        return model.node(attrs["fn"], x, axis=attrs["dims"][-1])
+    if kernel and len(shape) == len(kernel) + 2:
+        window = _window(attrs, model.shapes[x], kernel)
+        sizes = zip(model.shapes[x][2:], shape[2:], kernel, attrs["strides"], strict=True)
+        if all(n - k < m * stride for n, m, k, stride in sizes):  # so it was not dilated
+            return model.node(attrs["fn"], x, kernel_shape=kernel, **window)
+    return model.node("Resize", x, "", "", model.constant(np.array(shape, np.int64)))
 
 
 def _attention(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
