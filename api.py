@@ -63,6 +63,8 @@ def compile(
     """
     goal = Goal(speedup, latency_ms, ratio)
     goal.require_data(data)
+    if lut and (target, threads, dtype) != ("ort-cpu", 1, "fp32"):
+        raise InputError("a latency table fixes the target, threads and dtype; leave those out")
     table = lut if isinstance(lut, Lut) else Lut.load(lut) if lut else Lut(target, threads, dtype)
     _check_alignment(align)
 
@@ -132,8 +134,8 @@ def apply(
     """Replay a plan. With `structure_only`, slice other weights of the same architecture by it."""
     if not isinstance(plan, Plan):
         plan = Plan.load(plan, structure_only=structure_only)
-    elif structure_only:
-        plan = Plan(plan.edits, {}, plan.origin)
+    if structure_only:
+        plan = plan.structure()
 
     from .passes.job import Job
     from .passes.pipeline import replay_job

@@ -15,6 +15,7 @@ from .errors import InputError
 from .graph import Axis, Graph, Node
 from .groups import Group, find_groups
 from .labels import Labels
+from .tokens import Trim, find_trims
 
 
 class Analysis:
@@ -44,6 +45,10 @@ class Analysis:
     @cached_property
     def barriers(self) -> list[Barrier]:
         return find_barriers(self.graph)
+
+    @cached_property
+    def trims(self) -> list[Trim]:
+        return find_trims(self.graph)
 
     @property
     def unknown_ops(self) -> list[str]:

@@ -14,12 +14,13 @@ import numpy as np
 from .analysis import Analysis
 from .barriers import Barrier
 from .cut import Cut
-from .graph import Array, Axis, Shape, Value
+from .graph import Array, Axis, Node, Shape, Value
 from .groups import Group
 from .kernels import Kernel, Region, find_regions
 from .lut import Lut
 from .progress import Progress
 from .tiles import aligned_steps
+from .tokens import Trim
 
 # A kernel's widths are measured against each other at these shares, which shows how they interact.
 # Each is also measured alone at every step of its staircase, which shows the cliffs.
@@ -29,8 +30,8 @@ CLIFF = 0.05
 # A staircase is thinned out where all its kernels' tensors would have more elements than this.
 STAIRCASE_ELEMENTS = 2**30
 
-# What the search decides on: how much of a group stays, or whether a gate does.
-Choice = Group | Barrier
+# What the search decides on: how much of a group stays, or whether a gate or unread tokens do.
+Choice = Group | Barrier | Trim
 Shares = Mapping[Choice, float | Array]
 # The share of an axis that each group holds. Axes with the same mix shrink in proportion.
 Mix = frozenset[tuple[Group, Fraction]]
@@ -49,7 +50,7 @@ class Price:
         self.stairs = [self._points(mix, self._every_step(mix)) for mix in self.mixes]
         self._table: Array = np.zeros(())
         self._cliffs: list[tuple[int, Array, Array]] = []
-        self.gate: Barrier | None = None  # with which it goes altogether
+        self.gate: Barrier | Trim | None = None  # with which it goes altogether
         self._terms = [[(group, float(part)) for group, part in mix] for mix in self.mixes]
         self._knots = [np.array(points, float) for points in self.grid]
 
@@ -140,7 +141,10 @@ class CostModel:
         self._aligned = aligned_steps(analysis, lut)
         self.prices = [Price(r, analysis, self._aligned) for r in find_regions(analysis.graph)]
         times = lut.prices([price.kernels() for price in self.prices], progress)
-        gates = {node: gate for gate in analysis.barriers if gate.gate for node in gate.nodes}
+        gates: dict[Node, Barrier | Trim] = {
+            n: trim for trim in analysis.trims for n in trim.layers
+        }
+        gates |= {node: gate for gate in analysis.barriers if gate.gate for node in gate.nodes}
         self.touching: dict[Choice, list[Price]] = defaultdict(list)
         for price, measured in zip(self.prices, times, strict=True):
             price.take_times(measured)
@@ -150,7 +154,7 @@ class CostModel:
 
     def share(self, choice: Choice, steps: int | Array) -> float | Array:
         """What keeping that many steps costs as: a tile that is begun counts in full."""
-        if isinstance(choice, Barrier):
+        if not isinstance(choice, Group):
             return steps * 1.0
         aligned = np.array(self._aligned[choice])
         return np.asarray(aligned[np.searchsorted(aligned, steps)] / choice.steps)
@@ -158,7 +162,7 @@ class CostModel:
     def shares(self, cut: Cut) -> dict[Choice, float | Array]:
         steps = {g: cut.width(g) * g.steps // g.width for g in self._aligned}
         shares: dict[Choice, float | Array] = {g: self.share(g, kept) for g, kept in steps.items()}
-        return shares | dict.fromkeys(cut.gates, 0.0)
+        return shares | dict.fromkeys([*cut.gates, *cut.trims], 0.0)
 
     def latency(self, kept: Shares, prices: Sequence[Price] | None = None) -> Array:
         """Milliseconds, of the whole graph or of some regions. What `kept` omits stays whole."""

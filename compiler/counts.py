@@ -53,6 +53,7 @@ MACS: dict[str, Callable[[Node, list[Shape], Shape], int]] = {
 def count_macs(cut: Cut, nodes: Sequence[Node] | None = None) -> int:
     return sum(
         MACS[node.op](node, [cut.shape(value) for value in node.inputs], cut.shape(node.output))
+        // (node.output.shape[cut.trimmed[node.output].dim] if node.output in cut.trimmed else 1)
         for node in nodes or cut.analysis.graph.nodes
         if node.op in MACS and node.output.varies and node not in cut.dropped
     )

@@ -11,15 +11,21 @@ from .analysis import Analysis
 from .barriers import Barrier
 from .graph import Array, Axis, Shape, Value
 from .groups import Group
+from .tokens import Trim
 
 Weights = Mapping[Value, Array]
 
 
 class Cut:
     def __init__(
-        self, analysis: Analysis, removed: Iterable[Array] = (), gates: Iterable[Barrier] = ()
+        self,
+        analysis: Analysis,
+        removed: Iterable[Array] = (),
+        gates: Iterable[Barrier] = (),
+        trims: Iterable[Trim] = (),
     ) -> None:
-        self.analysis, self.gates = analysis, list(gates)
+        self.analysis, self.gates, self.trims = analysis, list(gates), list(trims)
+        self.trimmed = {node.output: trim for trim in self.trims for node in trim.nodes}
         # A removed gate's product stands for its features, and the rest of it is dropped.
         self.bypassed = {gate.nodes[-1]: gate.features for gate in self.gates}
         self.dropped = {node for gate in self.gates for node in gate.nodes[:-1]}
@@ -30,7 +36,7 @@ class Cut:
 
     @property
     def is_empty(self) -> bool:
-        return not self.gates and not self.removed.any()
+        return not self.gates and not self.trims and not self.removed.any()
 
     def kept(self, axis: Axis) -> Array | None:
         """The positions of an axis that stay, or None if all do."""

@@ -70,7 +70,13 @@ class FixGate(Record):
     tensor: str
 
 
-Edit = Keep | Bake | FixGate
+class TrimTokens(Record):
+    """Give the layers of which only one token is read that token alone."""
+
+    edit: Literal["trim_tokens"] = "trim_tokens"
+
+
+Edit = Keep | Bake | FixGate | TrimTokens
 
 
 class Origin(Record):
@@ -107,6 +113,7 @@ class Plan:
         """Name each removed unit once, by the first stored tensor that holds it."""
         labels, unnamed, edits = cut.analysis.labels, cut.removed.copy(), list[Edit]()
         edits += [FixGate(tensor=gate.anchor.name) for gate in cut.gates if gate.anchor]
+        edits += [TrimTokens()] * bool(cut.trims)
         for value in cut.analysis.graph.constants:
             for axis in value.axes():
                 kept = cut.kept(axis)
@@ -118,6 +125,10 @@ class Plan:
     @property
     def bakes(self) -> bool:
         return any(isinstance(edit, Bake) for edit in self.edits)
+
+    def structure(self) -> Plan:
+        """Without the tensors, and so with the gates left in: their means are in the tensors."""
+        return Plan([e for e in self.edits if not isinstance(e, FixGate)], {}, self.origin)
 
     def check_origin(self, model: Origin, structure_only: bool) -> None:
         if self.origin is None:
@@ -147,6 +158,7 @@ class Plan:
             analysis,
             [_dropped(analysis, edit, axis) for edit, axis in pairs],
             self._gates(analysis),
+            analysis.trims if TrimTokens() in self.edits else (),
         )
         for edit, axis in pairs:
             if cut.size(axis) != len(edit.positions):

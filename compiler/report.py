@@ -50,7 +50,7 @@ class Rewrite:
     """A narrowing or a gate's removal, given the other choices. One not taken is the next step."""
 
     name: str
-    kind: str  # "narrow" or "fix-gate"
+    kind: str  # "narrow", "fix-gate" or "trim-tokens"
     before: int
     after: int
     taken: bool

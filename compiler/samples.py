@@ -13,7 +13,7 @@ import numpy as np
 from .errors import InputError
 from .graph import Array, Feeds, Shape
 
-MAX_SAMPLES = 1024
+MAX_SAMPLES = 768
 MAX_BYTES = 2**30
 HELD_BACK_SHARE = 1 / 8
 

@@ -14,6 +14,7 @@ from .cost import Choice, CostModel
 from .cut import Cut
 from .graph import Array
 from .report import Rewrite
+from .tokens import Trim
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def rank_rewrites(
     for choice, widths in legal.items():
         if isinstance(choice, Barrier):
             kind, unit, kept = "fix-gate", 1, int(choice not in cut.gates)
+        elif isinstance(choice, Trim):
+            kind, unit, kept = "trim-tokens", 1, int(choice not in cut.trims)
         else:
             unit = choice.width // choice.steps
             kind, kept = "narrow", cut.width(choice) // unit

@@ -79,6 +79,13 @@ def _homes(executor: Executor, gate: Barrier) -> Homes | None:
     return homes if homes and len(homes) == len(slots) else None
 
 
+def folds_backwards(executor: Executor, gate: Barrier) -> bool:
+    before = gate.features.producer
+    return bool(
+        before and any(slot.value in before.inputs for slot, _ in _homes(executor, gate) or ())
+    )
+
+
 def fold_gates(
     executor: Executor, gates: Iterable[Barrier], means: dict[Barrier, Tensor]
 ) -> list[Value]:

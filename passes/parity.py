@@ -139,6 +139,11 @@ def _errors(
         if value not in actual:
             return tensor
         full = (tensor[0] if value.varies else tensor).numpy()
+        if trim := cut.trimmed.get(value):
+            errors.append(
+                (_error(value, trim.token(cut.take(value, full)), trim.token(actual[value])), value)
+            )
+            return tensor
         if value in compared and not (value.producer and value.producer.attrs.get("random")):
             if np.isnan(full).all() and full.size:
                 raise InputError(

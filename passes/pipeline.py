@@ -22,6 +22,7 @@ from .quality import judge_quality
 from .refit import refit
 from .rescale import rescale_losses
 from .surgeon import rank_by_surgeon
+from .trims import offer_trims
 from .widths import choose_widths, price_kernels, unreachable
 
 Pass = Callable[[Job], None]
@@ -55,6 +56,7 @@ def measure(job: Job) -> None:
 PREPARE: Sequence[Pass] = (
     check_executor,
     offer_gates,
+    offer_trims,
     price_kernels,
     calibrate,
     rank,

@@ -19,7 +19,7 @@ from ..compiler.execute.ops import product
 from ..compiler.execute.ridge import Ridge
 from ..compiler.execute.writeback import Slot, bias_slot
 from ..compiler.graph import Array, Axis, Node, Value
-from .gates import fold_gates
+from .gates import fold_gates, folds_backwards
 from .job import Job
 
 # What the activations in flight may take. Early layers have large maps and need few samples, so
@@ -115,11 +115,19 @@ class _Sweep:
         weight = full[outputs][:, columns]
         own_bias = self.pruned.static(node.inputs[2])[outputs] if node.inputs[2:] else 0
         branch, ridge = self._branch(node), Ridge()
+        # A removed gate's mean that went into this layer belongs in its target too.
+        gates = (
+            g for g in cut.gates if g.features is node.output and folds_backwards(self.dense, g)
+        )
+        means = (self.job.statistics.gate_means[gate] for gate in gates)
+        folded = next((mean.view(-1, *[1] * (node.output.rank - 2)) for mean in means), None)
         wanted = rows_for(len(columns)) / len(self._frames)
         for index, (dense, pruned) in enumerate(self._frames):
             self.dense.advance(dense, position + 1)
             self.pruned.advance(pruned, position)
             target = dense.tensors[node.output]
+            if folded is not None:
+                target = target * folded
             if branch:
                 target = target + self._pulled_back(branch, node.output, dense, pruned)
             weights = self.job.statistics.weights_of(

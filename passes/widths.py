@@ -14,10 +14,11 @@ from ..compiler.errors import GoalError
 from ..compiler.groups import Group
 from ..compiler.report import Latency
 from ..compiler.search import rank_rewrites, search_widths
+from ..compiler.tokens import Trim
 from .job import Job
 
 # Timing is noisy, so the search aims this far past the goal, and settles within the slack.
-AIM, SLACK = 1.025, 0.013
+AIM, SLACK = 1.022, 0.01
 MOST_ROUNDS = 6
 TRIAL_SECONDS = 4.0
 
@@ -68,12 +69,15 @@ def unreachable(job: Job, best: Latency) -> GoalError:
 def _cut(job: Job, steps: dict[Choice, int]) -> Cut:
     """Before the ranking, any units do, since only time is asked about."""
     removed = (
-        job.rankings[group].removed(kept) if job.rankings else group.first_units(group.steps - kept)
+        job.rankings[group].removed(kept)
+        if group in job.rankings
+        else group.first_units(group.steps - kept)
         for group, kept in steps.items()
         if isinstance(group, Group)
     )
     gates = (gate for gate, kept in steps.items() if isinstance(gate, Barrier) and not kept)
-    return Cut(job.analysis, removed, gates)
+    trims = (trim for trim, kept in steps.items() if isinstance(trim, Trim) and not kept)
+    return Cut(job.analysis, removed, gates, trims)
 
 
 def _settle(job: Job, choose: Callable[[], dict[Choice, int]]) -> Cut:
@@ -88,9 +92,14 @@ def _settle(job: Job, choose: Callable[[], dict[Choice, int]]) -> Cut:
         touched = [g for g in narrowed if obstacles.intersection(g.producers + g.consumers)]
         heads = [group for group in inner if group.kind == "heads"]
         gates = [gate for gate in cut.gates if obstacles.issuperset(gate.nodes)]
+        if trims := [trim for trim in cut.trims if obstacles.intersection(trim.layers)]:
+            job.legal |= {trim: [1] for trim in trims}
+            continue
         if not job.has_speed_goal and not gates and _match_streams(job, steps, heads, touched):
             continue
-        suspects: Sequence[Choice] = gates or heads or inner or touched or narrowed or cut.gates
+        suspects: Sequence[Choice] = (
+            gates or heads or inner or touched or narrowed or cut.gates or cut.trims
+        )
         for choice in suspects:
             job.legal[choice] = [choice.steps]
         job.notes.append(f"'{suspects[0].name}' stays whole, to keep the model's class.")

@@ -121,7 +121,7 @@ def test_redundant_channels_cost_nothing(first, second, shape, front_end):
 
 
 def test_the_refit_is_the_least_squares_solution():
-    model, data = mlp(10, 16, 4), torch.randn(1024, 10)
+    model, data = mlp(10, 16, 4), torch.randn(768, 10)
     small = halve(model, data=data).model
     with torch.no_grad():
         hidden = F.pad(small[:2](data), (0, 1), value=1)
@@ -201,10 +201,10 @@ def test_a_refit_that_hurts_is_dropped(monkeypatch):
 
 
 def test_agreement_is_measured_on_samples_that_were_held_back():
-    model, data = mlp(6, 32, 4), 3 * torch.randn(1024, 6)
+    model, data = mlp(6, 32, 4), 3 * torch.randn(768, 6)
     result = halve(model, data=data, ratio=0.9)
     agreement = (run(result.model, data)[0].argmax(1) == run(model, data)[0].argmax(1)).mean()
-    assert result.report.quality.samples == 128
+    assert result.report.quality.samples == 96
     assert result.report.quality.agreement == pytest.approx(agreement, abs=0.1)
     assert agreement < 0.99
 

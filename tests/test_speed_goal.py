@@ -11,7 +11,7 @@ from secateur.compiler.cost import CostModel
 from secateur.compiler.lut import Lut
 from secateur.compiler.progress import Progress
 from secateur.compiler.search import Ranking, search_widths
-from support import mlp, weight_count
+from support import FRONT_ENDS, assert_same, mlp, run, through, weight_count
 from torch import nn
 
 WIDTHS = (32, 256, 256, 128, 10)
@@ -101,3 +101,33 @@ def test_the_search_is_close_to_an_exhaustive_one():
         assert cost.latency(
             {g: w / g.steps for g, w in zip(legal, found, strict=True)}
         ) == pytest.approx(time(*found))
+
+
+class Classifier(nn.Module):
+    def __init__(self, token):
+        super().__init__()
+        self.token, self.mixed = token, nn.Linear(32, 32)
+        self.last, self.norm, self.head = mlp(32, 256, 32), nn.LayerNorm(32), nn.Linear(32, 10)
+
+    def forward(self, x):
+        x = x + self.mixed(x).mean(1, keepdim=True)
+        return self.head(self.norm(x + self.last(x))[:, self.token])
+
+
+@pytest.mark.parametrize("token", [0, -1])
+@pytest.mark.parametrize("front_end", FRONT_ENDS)
+def test_tokens_that_nothing_reads_go_first_and_exactly(front_end, token, tmp_path):
+    model, x, lut = Classifier(token).eval(), torch.randn(1, 9, 32), secateur.Lut(Formulaic())
+    lut.profile(source := through(front_end, model, (x,)), x)
+    lut.save(tmp_path / "device.lut")
+    result = secateur.compile(
+        source, data=torch.randn(32, 9, 32), speedup=2, lut=tmp_path / "device.lut"
+    )
+    assert [r.kind for r in result.report.rewrites if r.taken] == ["trim-tokens"]
+    assert result.report.macs.after == 9 * 32 * 32 + 2 * 32 * 256 + 320
+    assert_same(run(result.model, x), run(model, x))
+    assert_same(run(secateur.apply(result.plan, source).model, x), run(result.model, x), 0)
+    if front_end == "torch":
+        result.save(tmp_path / "small")
+        for small in (result.model, secateur.load(tmp_path / "small", Classifier(token))):
+            assert small.last(x).shape == (1, 1, 32)

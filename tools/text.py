@@ -104,7 +104,7 @@ def _changes(report: Report) -> list[str]:
         rows = (
             [
                 r.name,
-                "fix gate" if r.kind == "fix-gate" else f"{r.before} -> {r.after}",
+                f"{r.before} -> {r.after}" if r.kind == "narrow" else r.kind,
                 f"{r.saved_ms:.3f}",
                 f"{r.loss:.1e}",
             ]

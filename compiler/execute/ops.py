@@ -203,9 +203,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "conv": _conv,
     "einsum": lambda *operands, equation: torch.einsum(equation, *operands),
     "expand": _expand,
-    "gather": lambda x, indices, dim: x[(slice(None),) * dim + (indices.long()[None],)].squeeze(
-        dim
-    ),
+    "gather": lambda x, indices, dim, index=None: x[
+        (slice(None),) * dim + (indices.long()[None],)
+    ].squeeze(dim),
     "linear": _linear,
     "map": lambda *operands, fn, **attrs: FUNCTIONS[fn](*operands, **attrs),
     "matmul": torch.matmul,

@@ -169,7 +169,8 @@ def _gather(site: Site) -> None:
         site.emit("reshape", [x], sizes=y.shape)
         site.follow_axes(AS_RESHAPE, y.axes())
         return
-    site.emit("gather", site.tensors(), dim=site.attrs.get("axis", 0) % site.tensor(0).rank)
+    index = int(site.array(1)) if indices.static and not indices.rank else None
+    site.emit("gather", [x, indices], dim=site.attrs.get("axis", 0) % x.rank, index=index)
 
 
 def _gather_nd(site: Site) -> None:

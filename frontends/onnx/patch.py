@@ -18,6 +18,7 @@ from onnx import helper, numpy_helper
 
 from ...compiler.cut import Cut, SizeArgument, Weights
 from ...compiler.graph import Array
+from ...compiler.tokens import Trim
 from .reader import AS_RESHAPE, Reader, read_names
 
 # For size tensors: what each holds on the example, and which entries differ on other inputs.
@@ -59,9 +60,16 @@ class Patch:
                 self._restore_shape(self._nodes[index], value.shape[part], cut.shape(value)[part])
         for product, features in cut.bypassed.items():
             _make_identity(self._producers[product.output.name], features.name)
+        for trim in cut.trims:
+            for layer in trim.layers:
+                self._trim(self._producers[layer.output.name], trim)
         origins = self._replace_weights(cut.weights(refitted))
         self._assemble(origins)
-        stale = {value.name for value in self.reader.values.values() if cut.changes(value)}
+        stale = {
+            value.name
+            for value in self.reader.values.values()
+            if cut.changes(value) or value in cut.trimmed
+        }
         stale |= self._added.keys()
         present = {name for node in self.graph.node for name in node.output}
         _retain(self.graph.value_info, lambda info: info.name in present and info.name not in stale)
@@ -111,6 +119,14 @@ class Patch:
         return self._insert(
             reader, "Concat", [self._resized(reader, n, p.tolist()) for n, p in pieces], axis=0
         )
+
+    def _trim(self, layer: onnx.NodeProto, trim: Trim) -> None:
+        bounds = {"starts": [trim.index], "ends": [2**62 if trim.index else 1], "axes": [trim.dim]}
+        if self.reader.opset < 10:
+            layer.input[0] = self._insert(layer, "Slice", layer.input[:1], **bounds)
+            return
+        operands = [self._constant(layer.output[0], np.array(b, np.int64)) for b in bounds.values()]
+        layer.input[0] = self._insert(layer, "Slice", [layer.input[0], *operands])
 
     def _set_size(self, argument: SizeArgument, new: list[int]) -> None:
         node, slot = self._nodes[argument.node], argument.slot

@@ -125,7 +125,10 @@ def _index(site: Site) -> None:
 
 
 def _select(site: Site) -> None:
-    site.native("gather", [site.raw(0), site.raw(2)], dim=_dim(site, site.tensor(0).rank))
+    index = site.raw(2) if isinstance(site.raw(2), int) else None
+    site.native(
+        "gather", [site.raw(0), site.raw(2)], dim=_dim(site, site.tensor(0).rank), index=index
+    )
 
 
 def _along(site: Site) -> None:

@@ -27,6 +27,11 @@ def patch_graph(reader: Reader, cut: Cut, contents: Callable[[Tensor], Tensor]) 
     for product, features in cut.bypassed.items():
         source = next(n for n, value in reader.values.items() if value is features)
         nodes[product.output.name].replace_all_uses_with(nodes[source.name])
+    for trim in cut.trims:
+        for node in (nodes[layer.output.name] for layer in trim.layers):
+            with graph.inserting_before(node):
+                token = graph.call_function(torch.narrow, (node.args[0], trim.dim, trim.index, 1))
+            node.update_arg(0, token)
     for node in nodes.values():
         is_metadata_check = node.target is torch.ops.aten._assert_tensor_metadata.default
         if is_metadata_check:

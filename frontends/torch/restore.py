@@ -30,6 +30,9 @@ from .reader import Reader
 # For each module path, the attributes to set. None swaps a submodule for an identity.
 Attributes = dict[str, dict[str, Any]]
 
+# Not an attribute: the axis and index of the one token to which a hook narrows a layer's input.
+ONE_TOKEN = "one token"
+
 MOST_TRIALS = 256  # for one module
 SAMPLED_ELEMENTS = 64
 # Attributes that only describe a size are recognised by name, since running does not test them.
@@ -75,10 +78,17 @@ class Sightings:
         return True
 
 
+def _one_token(dim: int, index: int, _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+    return args[0].narrow(dim, index, 1)
+
+
 def set_attributes(model: nn.Module, attributes: Attributes) -> nn.Module:
     for path, values in attributes.items():
         module = model.get_submodule(path)
         for name, value in values.items():
+            if name == ONE_TOKEN:
+                module.register_forward_pre_hook(partial(_one_token, *value))
+                continue
             old = getattr(module, name)
             if value is None:
                 setattr(module, name, nn.Identity())

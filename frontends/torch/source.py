@@ -24,7 +24,7 @@ from .capture import capture, export_onnx
 from .copies import copy_with, identity, structure_hash, weights_hash
 from .lower import read_graph
 from .patch import Recorder, patch_graph
-from .restore import Attributes, ClassMismatch, Restorer, Sightings, set_attributes
+from .restore import ONE_TOKEN, Attributes, ClassMismatch, Restorer, Sightings, set_attributes
 from .training import follow_in_training, training_fault
 
 
@@ -101,6 +101,8 @@ class EmittedModule:
         """What makes the user's class compute the compact graph, or why nothing does."""
         if self._cut.is_empty:
             return {}
+        if self._cut.trims:
+            return self._with_hooks()
         source, seen = self.source, Sightings()
         Recorder(self.graph_module, lambda _, tensor: seen.add(tensor)).record(
             source.call.fed(source.example).leaves
@@ -113,6 +115,26 @@ class EmittedModule:
             return restorer.attributes(source.call, lambda actual: same_outputs(expected, actual))
         except ClassMismatch as mismatch:
             return mismatch
+
+    def _with_hooks(self) -> Attributes | ClassMismatch:
+        """The attributes of the same cut without its trims, and a hook on each trimmed layer."""
+        source, cut = self.source, self._cut
+        untrimmed = Cut(cut.analysis, [cut.removed.nonzero()[0]], cut.gates)
+        attributes = source.emit(untrimmed, self._refitted).attributes
+        if isinstance(attributes, ClassMismatch):
+            return attributes
+        for trim in cut.trims:
+            for layer in trim.layers:
+                path = next(p for p, nodes in source.reader.scopes.items() if layer in nodes)
+                module = source.module.get_submodule(path)
+                if not isinstance(module, nn.Linear) or source.reader.scopes[path] != [layer]:
+                    return ClassMismatch(path, module, "it cannot be given one token alone")
+                attributes[path] = attributes.get(path, {}) | {ONE_TOKEN: [trim.dim, trim.index]}
+        self.notes += [
+            f"From '{trim.name}' on, hooks compute only the token that the output reads."
+            for trim in cut.trims
+        ]
+        return attributes
 
     @property
     def form(self) -> str:

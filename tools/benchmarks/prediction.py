@@ -101,9 +101,6 @@ def _row(source: Source, threads: int, variants: int, seconds: float) -> list[st
     measured, *estimates = np.array(
         [speedups(_variant(analysis, lut, random), seconds) for _ in range(variants)]
     ).T
-    click.echo(
-        f"SIGNED {np.round(estimates[0] / measured - 1, 3)} {np.round(measured, 2)}", err=True
-    )
     errors = [np.percentile(abs(e / measured - 1), [50, 95]) for e in estimates]
     row = [
         str(threads),
