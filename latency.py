@@ -28,6 +28,8 @@ from .compiler.timing import time_in_turns
 from .frontends.opening import InputShapes, open_model
 from .frontends.targets.registry import find_target
 
+BENCH_TURNS = 20_000
+
 
 @dataclass(frozen=True)
 class LayerTime:
@@ -37,6 +39,7 @@ class LayerTime:
     ops: list[str]
     macs: int
     milliseconds: float
+    estimated: bool  # by a stand-in, as the op itself cannot be rebuilt
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ class Lut(lut.Lut):
                 list(dict.fromkeys(node.source_op for node in price.region.nodes)),
                 count_macs(whole, price.region.nodes),
                 float(price.at({})),
+                price.region.is_estimated,
             )
             for price in CostModel(analysis, self, Progress(progress)).prices
         ]
@@ -201,4 +205,6 @@ def bench(
 
         return lambda: run(prepared())
 
-    return time_in_turns(runtime.name, runtime.threads, timed(first), timed(second), seconds)
+    return time_in_turns(
+        runtime.name, runtime.threads, timed(first), timed(second), seconds, BENCH_TURNS
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from .graph import Graph, Node, Value
+from .graph import Axis, Graph, Node, Value
 
 SQUASHES = ("Clip", "HardSigmoid", "Sigmoid", "Softmax")
 LARGEST_GATE = 48  # nodes
@@ -21,6 +21,7 @@ class Barrier:
     nodes: list[Node]
     features: Value
     gate: Value | None = None
+    channels: Axis | None = None  # the one axis of `features` along which a gate's mean differs
 
     steps = 1  # to the search, a gate is a group that keeps all or nothing
 
@@ -28,7 +29,7 @@ class Barrier:
     def passes(self) -> int:
         """The reads and writes of the feature map that fusion would otherwise save."""
         reads = sum(
-            node.op == "reduce" and node.inputs[0].size >= self.features.size for node in self.nodes
+            _reduces(node) and node.inputs[0].size >= self.features.size for node in self.nodes
         )
         return max(reads, 1) + 2 * (self.gate is not None or self.kind == "global-norm")
 
@@ -47,9 +48,22 @@ class Barrier:
         return f"<{self.name}: {self.kind}>"
 
 
+def _reduces(node: Node) -> bool:
+    """A reduction, or a pool whose window is the whole map."""
+    is_pool = node.computes("AveragePool", "MaxPool") and prod(node.output.shape[2:]) == 1
+    return node.op == "reduce" or (is_pool and node.inputs[0].size > node.output.size)
+
+
+def _spanned(first: Node, nodes: list[Node]) -> list[int]:
+    """The axes that a gate reduces, also where it takes rows and then columns."""
+    x = first.inputs[0]
+    is_twice = x.rank > 3 and any(n.op == "reduce" and n.inputs[0] is first.output for n in nodes)
+    return list(range(2, x.rank)) if is_twice else list(first.attrs["dims"])
+
+
 def _is_global(node: Node) -> bool:
     """Over several axes of a map, over a sequence, or over the channels of an image."""
-    if node.op not in ("reduce", "normalize") or not node.inputs[0].varies:
+    if not (_reduces(node) or node.op == "normalize") or not node.inputs[0].varies:
         return False
     x, dims = node.inputs[0], node.attrs["dims"]
     if x.rank < 3 or prod(x.shape[dim] for dim in dims) == 1:
@@ -76,7 +90,7 @@ def _cone(gate: Value, features: Value) -> set[Node] | None:
         if node in nodes:
             continue
         nodes.add(node)
-        if _is_global(node) and node.op == "reduce" and node.inputs[0].size == features.size:
+        if _reduces(node) and node.inputs[0].size == features.size:
             continue
         stretches = node.op == "expand" or node.computes("expand_as")
         if node.output.size >= features.size and not stretches:
@@ -104,18 +118,22 @@ def _gate(product: Node, order: dict[Node, int]) -> Barrier | None:
             continue
         nodes = [*sorted(cone, key=order.__getitem__), product]
         layers = [node for node in nodes if node.op in ("conv", "linear")]
-        reductions = [node for node in nodes if _is_global(node)]
+        reductions = [node for node in nodes if _reduces(node)]
         if not layers or not reductions:
             continue
-        x, dims = reductions[0].inputs[0], reductions[0].attrs["dims"]
+        x, dims = reductions[0].inputs[0], _spanned(reductions[0], nodes)
         kind, variant = "squeeze-excite", None
         if x.rank > 3 and len(dims) == 1:
             kind = "spatial-gate"
         elif layers[0].op == "conv" and layers[0].inputs[0].shape[1] == 1:
             variant = "eca"
         else:
-            variant = "cbam" if any(node.computes("Max") for node in reductions) else "se"
-        return Barrier(kind, variant, _common_name(nodes), nodes, features, gate)
+            variant = (
+                "cbam" if any(node.computes("Max", "MaxPool") for node in reductions) else "se"
+            )
+        free = [axis for axis in x.axes()[1:] if axis.dim not in dims and axis.size > 1]
+        channels = free[0] if len(free) == 1 and x is features else None
+        return Barrier(kind, variant, _common_name(nodes), nodes, features, gate, channels)
     return None
 
 
@@ -137,6 +155,6 @@ def find_barriers(graph: Graph) -> list[Barrier]:
             and _is_global(node)
             and node.attrs["dims"] != [node.inputs[0].rank - 1]
         ):
-            kind = "global-reduction" if node.op == "reduce" else "global-norm"
+            kind = "global-reduction" if _reduces(node) else "global-norm"
             barriers.append(Barrier(kind, None, node.name, [node], _source(node.inputs[0])))
     return sorted(barriers, key=lambda barrier: order[barrier.nodes[0]])

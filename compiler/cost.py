@@ -70,7 +70,7 @@ class Price:
     def _every_step(self, mix: Mix) -> Array:
         """Groups side by side on one axis take their steps together."""
         group = max((group for group, _ in mix), key=lambda g: (len(self._aligned[g]), g.name))
-        shares = np.array(self._aligned[group]) / group.steps
+        shares: Array = np.array(self._aligned[group]) / group.steps
         elements = len(shares) * sum(value.size for value in set(self.region.values))
         return shares[:: -ceil(elements / STAIRCASE_ELEMENTS) or -1]
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any, NamedTuple
 
+from .counts import MACS
 from .graph import Graph, Node, Shape, Value
 
 EPILOGUES = {"map", "batch_norm"}
 BOOKKEEPING = {"bool", "int64", "scalar", "sequence"}
 VIEWS = {"reshape", "shape"}
-# Ops that a target rebuilds. The others are priced as a copy of their outputs.
+# Ops that a target rebuilds. Others are priced as a product of as many MACs, or else as a copy.
 REBUILT = EPILOGUES | set(
     "attention axiswise conv linear matmul normalize reduce transpose".split()
 )
@@ -58,9 +60,13 @@ class Region:
     escaping: set[Value] = field(default_factory=set)
 
     @property
+    def is_estimated(self) -> bool:
+        return self.nodes[0].op not in REBUILT
+
+    @property
     def values(self) -> list[Value]:
         """The tensors whose shapes decide its time."""
-        if self.nodes[0].op not in REBUILT:
+        if self.is_estimated and self.nodes[0].op not in MACS:
             return [self.nodes[0].output]
         return [v for node in self.nodes for v in (*node.inputs, node.output)]
 
@@ -69,7 +75,12 @@ class Region:
 
     def kernel(self, shape_of: Callable[[Value], Shape]) -> Kernel:
         first = self.nodes[0]
-        if first.op not in REBUILT:
+        if self.is_estimated and first.op in MACS:
+            *rows, width = shape = shape_of(first.output) or (1,)
+            depth = MACS[first.op](first, [shape_of(v) for v in first.inputs], shape) // prod(shape)
+            sides = Operand((prod(rows), depth), "plain"), Operand((depth, width), "plain", None, 1)
+            return (Step("matmul", (), sides, (prod(rows), width), "plain", first.output.dtype),)
+        if self.is_estimated:
             shape, layout = shape_of(first.output), self._layout(first.output)
             copy = Step("copy", (), (Operand(shape, layout),), shape, layout, first.output.dtype)
             return (copy,) * len(first.outputs)
@@ -103,6 +114,10 @@ def is_windowed(node: Node) -> bool:
 
 def _continues(node: Node, latest: Value) -> bool:
     """Elementwise ops do, and so do the pieces of a layer norm that is spelled out."""
+    made = latest.producer
+    shapes = {v.shape for v in made.inputs if v.varies} if made and made.computes("Mul") else ()
+    if latest.rank > 3 and len(shapes) > 1:
+        return False  # a gate's product is priced alone, since it may be removed
     if node.op == "reduce":
         return (
             node.attrs["keepdims"] and node.attrs["dims"] == [latest.rank - 1] and latest.rank == 3

@@ -65,11 +65,17 @@ class Lut:
 
     def save(self, path: str | Path, *, force: bool = False) -> None:
         """Write the times that were asked for. A table of the same device there is extended."""
-        path, times = Path(path), {key: self._milliseconds[key] for key in sorted(self._used)}
+        times = {key: self._milliseconds[key] for key in sorted(self._used)}
+        self._write(Path(path), times | self.times_in(Path(path), force), force=True)
+
+    def times_in(self, path: Path, force: bool) -> dict[str, float]:
+        """Those of the table that saving would extend. Any other file there needs `force`."""
         with suppress(InputError):
             if (old := self.load(path)).fingerprint == self.fingerprint:
-                times, force = old._milliseconds | times, True
-        self._write(path, times, force)
+                return {} if force else old._milliseconds
+        if path.exists() and not force:
+            raise InputError(f"{path} exists, and is no table of this target; pass --force")
+        return {}
 
     def prices(self, families: Sequence[Sequence[Kernel]], progress: Progress) -> list[list[float]]:
         """Times in milliseconds. A family is measured together, under the same noise."""

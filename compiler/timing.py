@@ -23,13 +23,14 @@ def time_in_turns(
     before: Callable[[], object],
     after: Callable[[], object],
     seconds: float,
+    most_turns: int = MOST_TURNS,
 ) -> Latency:
     runs = (before, after)
     for run in runs * WARM_UP_RUNS:
         run()
     turns: list[list[list[float]]] = []
     deadline = time.perf_counter() + seconds
-    while len(turns) < FEWEST_TURNS or (time.perf_counter() < deadline and len(turns) < MOST_TURNS):
+    while len(turns) < FEWEST_TURNS or (time.perf_counter() < deadline and len(turns) < most_turns):
         turns.append([[milliseconds(run) for _ in range(RUNS_IN_A_TURN)] for run in runs])
     times = np.array(turns)
     medians = np.median(times, axis=2)

@@ -37,7 +37,7 @@ def _is_tokenwise(node: Node, dim: int, like: Value) -> bool:
     if y.rank != like.rank or y.shape[dim] != like.shape[dim] or not y.varies or node.controls:
         return False
     if node.op in ("normalize", "reduce"):
-        return node.attrs["dims"] == [y.rank - 1] and node.attrs.get("keepdims", True)
+        return bool(node.attrs["dims"] == [y.rank - 1])
     if node.op == "linear":  # one that is all of its source op, whose first operand can be sliced
         return node.inputs[1].static and node.source_op in ("MatMul", "linear", "matmul")
     return node.op == "map" and y.is_float and not node.attrs.get("random")

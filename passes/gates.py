@@ -12,7 +12,7 @@ from ..compiler.barriers import Barrier
 from ..compiler.execute.executor import Executor
 from ..compiler.execute.layers import Layer
 from ..compiler.execute.writeback import Slot
-from ..compiler.graph import Axis, Value
+from ..compiler.graph import Value
 from .job import Job
 
 # Tensors to multiply, each along one of its axes.
@@ -43,19 +43,9 @@ def offer_gates(job: Job) -> None:
             job.legal[gate] = [0, 1]
 
 
-def channel_axis(gate: Barrier) -> Axis | None:
-    """The one axis besides the batch along which the gate varies."""
-    reduced = next(node for node in gate.nodes if node.op == "reduce")
-    x = reduced.inputs[0]
-    free = [
-        axis for axis in x.axes()[1:] if axis.dim not in reduced.attrs["dims"] and axis.size > 1
-    ]
-    return free[0] if len(free) == 1 and x is gate.features else None
-
-
 def _homes(executor: Executor, gate: Barrier) -> Homes | None:
     """The columns of the layers after the gate, or else the outputs of the layer or norm before."""
-    analysis, axis, y = executor.analysis, channel_axis(gate), gate.nodes[-1].output
+    analysis, axis, y = executor.analysis, gate.channels, gate.nodes[-1].output
     if axis is None:
         return None
     readers, before = analysis.graph.readers[y], gate.features.producer
@@ -102,7 +92,7 @@ def fold_gates(
 
 def gate_mean(gate: Barrier, values: Tensor, features: Tensor) -> Tensor:
     """One chunk's mean for each channel; tensors carry the item axis."""
-    axis = channel_axis(gate)
+    axis = gate.channels
     assert axis is not None
     stretched = torch.broadcast_to(values, features.shape)
     return stretched.mean([dim for dim in range(features.ndim) if dim != axis.dim + 1])

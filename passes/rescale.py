@@ -17,7 +17,6 @@ from ..compiler.cost import Choice
 from ..compiler.execute.gradients import Gradients
 from ..compiler.execute.layers import Layer
 from ..compiler.search import Ranking
-from .gates import channel_axis
 from .job import Job
 
 
@@ -41,7 +40,7 @@ def rescale_losses(job: Job) -> None:
                 effect += (error * slopes[node.output]).flatten(1).sum(1)
             squares[group] += float(effect.square().sum())
         for gate, mean in gates.items():
-            axis, y = channel_axis(gate), gate.nodes[-1].output
+            axis, y = gate.channels, gate.nodes[-1].output
             assert axis is not None
             fixed = tensors[gate.features] * mean.view(-1, *[1] * (y.rank - 1 - axis.dim))
             squares[gate] += float(

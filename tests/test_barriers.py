@@ -26,6 +26,16 @@ BLOCKS = {
         ),
         SE,
     ),
+    "whole-map pool": (
+        lambda: Formula(lambda m, x: x * m.a(F.avg_pool2d(x, 8)).sigmoid(), a=nn.Conv2d(32, 32, 1)),
+        SE,
+    ),
+    "rows, then columns": (
+        lambda: Formula(
+            lambda m, x: x * m.a(x.mean(3).mean(2)).sigmoid()[..., None, None], a=nn.Linear(32, 32)
+        ),
+        SE,
+    ),
     "eca": (lambda: layers.EcaModule(32), [("squeeze-excite", "eca")]),
     "cbam": (
         lambda: layers.create_attn("cbam", 32),
@@ -110,6 +120,9 @@ def test_the_search_removes_the_gate_that_does_nothing(front_end, before_sum, tm
     assert result.report.rewrites[0].saved_ms == pytest.approx(9.512, abs=0.01)
     assert_same(run(result.model, x), run(model, x), 1e-3)
     assert_same(run(secateur.apply(result.plan, source).model, x), run(result.model, x), 0)
+    assert_same(
+        run(secateur.apply(result.plan, source, structure_only=True).model, x), run(model, x)
+    )
     if front_end == "torch":
         assert isinstance(result.model.idle, nn.Identity)
         result.save(tmp_path)
@@ -135,3 +148,15 @@ def test_a_gate_written_into_forward_leaves_a_graph_module():
     result = secateur.compile(model, data=torch.randn(32, 3, 8, 8), speedup=3, target=target)
     assert result.report.form == "fx"
     assert {name.split(".")[0] for name in result.model.state_dict()} == {"stem", "head"}
+
+
+@pytest.mark.usefixtures("stopped_clock")
+def test_a_refit_keeps_the_mean_that_was_folded_into_its_layer():
+    gate = Gate(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 256, 1), nn.Conv2d(256, 32, 1), gate, nn.Tanh(), nn.Conv2d(32, 10, 1)
+    )
+    data, target = torch.randn(64, 3, 8, 8), Formulaic(barrier=5)
+    result = secateur.compile(model, data=data, speedup=3, target=target)
+    assert isinstance(result.model[2], nn.Identity) and result.model[0].out_channels < 256
+    assert_same(run(result.model, data), run(model, data), 1e-2)

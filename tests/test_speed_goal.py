@@ -11,6 +11,7 @@ from secateur.compiler.cost import CostModel
 from secateur.compiler.lut import Lut
 from secateur.compiler.progress import Progress
 from secateur.compiler.search import Ranking, search_widths
+from secateur.passes import pipeline
 from support import FRONT_ENDS, assert_same, mlp, run, through, weight_count
 from torch import nn
 
@@ -51,10 +52,17 @@ def test_a_model_that_is_fast_enough_stays_whole(model):
     assert "already" in result.report.notes[0]
 
 
-def test_a_miss_in_the_final_timing_is_searched_again(model):
-    target = Formulaic(drift=[1, 1, 1, 1.2])
-    assert compile_on(target, model, speedup=1.5).report.speedup >= 1.5
-    assert target.models >= 8
+def test_a_miss_in_the_final_timing_is_searched_again(model, monkeypatch):
+    target, finals = Formulaic(), []
+
+    def measure(job):
+        target.drift = [] if finals else [1, 1.2]
+        pipeline.measure(job)
+        finals.append(job.latency.speedup)
+
+    monkeypatch.setattr(pipeline, "FINISH", (*pipeline.FINISH[:-1], measure))
+    assert compile_on(target, model, speedup=1.5).report.speedup == finals[1]
+    assert finals[0] < 1.5 <= finals[1]
 
 
 def test_an_unreachable_goal_states_the_best(model):

@@ -265,6 +265,7 @@ def profile_command(
     loaded, lut = load_named(model), Lut(**target)
     if output:
         check_writable([output], True, [loaded.model] if isinstance(loaded.model, Path) else [])
+        lut.times_in(output, force)
     example = loaded.example_for(None, input_shapes)
     layers = lut.profile(loaded.model, example, input_shapes=input_shapes, progress=True)
     if output:

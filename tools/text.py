@@ -46,7 +46,10 @@ def profile_text(layers: Sequence[LayerTime]) -> str:
             f"{ms / (time or 1):.1%}",
         ]
         for name, ops, own_macs, ms in [
-            *((x.name, "+".join(x.ops[:3]), x.macs, x.milliseconds) for x in layers),
+            *(
+                (x.name, "+".join(x.ops[:3]) + " (estimated)" * x.estimated, x.macs, x.milliseconds)
+                for x in layers
+            ),
             ("total", "", macs, time),
         ]
     ]

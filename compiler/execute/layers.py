@@ -65,7 +65,7 @@ class Layer:
 
     def row_weights(self, gradient: Tensor) -> Tensor:
         """Each row's share of its item's gradient, by which a class token is not outvoted."""
-        sizes = torch.linalg.vector_norm(self._channels_last(gradient).float(), dim=-1)
+        sizes: Tensor = torch.linalg.vector_norm(self._channels_last(gradient).float(), dim=-1)
         weights = sizes.reshape(len(gradient), -1)
         return weights / weights.sum(1, keepdim=True).clamp_min(1e-30)
 

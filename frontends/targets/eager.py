@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...compiler.errors import InputError
+from ...compiler.errors import InputError, first_line
 from ...compiler.execute.functions import FUNCTIONS
 from ...compiler.execute.ops import OPS
 from ...compiler.graph import Feeds
@@ -58,8 +58,8 @@ def _axiswise(
 
 # The executor's kernels are written for batching; these are the calls that a module makes.
 _CALLS: dict[str, Callable[..., Tensor]] = {
-    "attention": lambda q, k, v, mask=None, **_: F.scaled_dot_product_attention(
-        q, k, v, mask, enable_gqa=q.shape[:-2] != k.shape[:-2]
+    "attention": lambda q, k, v, mask=None, causal=False, **_: F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=causal and mask is None, enable_gqa=q.shape[:-2] != k.shape[:-2]
     ),
     "axiswise": _axiswise,
     "batch_norm": lambda x, scale, shift, mean, var, **_: F.batch_norm(x, mean, var, scale, shift),
@@ -119,6 +119,11 @@ class EagerTorch:
                 args, kwargs = call.moved(feeds, self._device, self._dtype)
                 return [output.cpu() for output in tensors_in(module(*args, **kwargs))]
 
+        try:
+            run(model.source.example)
+        except Exception as error:  # an FX graph fixes the types and device of its capture
+            message = f"the model does not run on {self.name} in {self._dtype}: {first_line(error)}"
+            raise InputError(message) from error
         return run
 
     def time_kernels(self, kernels: Sequence[Kernel]) -> list[list[float]]:
