@@ -198,7 +198,7 @@ def test_another_devices_table_gives_a_predicted_speedup(tmp_path):
         device.milliseconds(model) / device.milliseconds(result.model), rel=0.02
     )
     with pytest.raises(InputError, match="secateur profile"):
-        secateur.compile(mlp(32, 72, 10), data=torch.randn(64, 32), speedup=2, lut=path)
+        secateur.compile(mlp(40, 72, 10), data=torch.randn(64, 40), speedup=2, lut=path)
 
 
 def test_saving_extends_the_same_devices_table_and_spares_any_other_file(tmp_path):
