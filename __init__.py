@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import analyze, apply, compact, compile, load
+    from .api import analyze, apply, compact, compile, frontier, load
     from .compiler.analysis import Analysis
+    from .compiler.criteria import Evidence, register_criterion
     from .compiler.errors import GoalError, InputError, ParityError, SecateurError
     from .compiler.groups import Group
     from .compiler.plan import Keep, Plan
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Analysis",
+    "Evidence",
     "GoalError",
     "Group",
     "InputError",
@@ -32,7 +34,9 @@ __all__ = [
     "bench",
     "compact",
     "compile",
+    "frontier",
     "load",
+    "register_criterion",
 ]
 
 _HOMES = {
@@ -41,6 +45,7 @@ _HOMES = {
     "Report": ".compiler.report",
     "Result": ".result",
     "Target": ".compiler.protocols",
+    **dict.fromkeys(["Evidence", "register_criterion"], ".compiler.criteria"),
     **dict.fromkeys(["Lut", "bench"], ".latency"),
     **dict.fromkeys(["Keep", "Plan"], ".compiler.plan"),
     **dict.fromkeys(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from .compiler.analysis import Analysis
 from .compiler.cost import Choice
@@ -16,7 +16,7 @@ from .compiler.groups import Group
 from .compiler.plan import Bake, Plan
 from .compiler.progress import Progress
 from .compiler.protocols import Target
-from .compiler.report import Report
+from .compiler.settings import Settings
 from .compiler.tiles import aligned_steps
 from .frontends.opening import InputShapes, Opened, open_model
 from .latency import Lut
@@ -26,6 +26,26 @@ if TYPE_CHECKING:
     from torch import nn
 
     from .passes.job import Job
+
+
+class Options(TypedDict, total=False):
+    """What `compile` and `frontier` take besides a goal."""
+
+    data: Any
+    input_shapes: InputShapes | None
+    target: str | Target
+    threads: int
+    dtype: str
+    lut: Lut | str | Path | None
+    align: int | None
+    criterion: str | None
+    device: str
+    keep: str | Sequence[str]
+    keep_gates: bool
+    keep_class: bool
+    measure: bool
+    seed: int
+    progress: bool
 
 
 def analyze(
@@ -42,37 +62,52 @@ def compile(
     speedup: float | None = None,
     latency_ms: float | None = None,
     ratio: float | None = None,
-    data: Any = None,
-    input_shapes: InputShapes | None = None,
-    target: str | Target = "ort-cpu",
-    threads: int = 1,
-    dtype: str = "fp32",
-    lut: Lut | str | Path | None = None,
-    align: int | None = None,
-    keep: str | Sequence[str] = (),
-    keep_gates: bool = False,
-    keep_class: bool = False,
-    measure: bool = True,
-    seed: int = 0,
-    progress: bool = False,
+    **options: Unpack[Options],
 ) -> Result:
     """Prune a torch module, an `onnx.ModelProto` or an ONNX file to a goal. `model` is not changed.
 
     Give one of `speedup`, `latency_ms` (both need `data`) and `ratio`. docs/library.md describes
     every argument.
     """
-    goal = Goal(speedup, latency_ms, ratio)
-    goal.require_data(data)
+    return _compile(model, example_inputs, [Goal(speedup, latency_ms, ratio)], **options)[0]
+
+
+def frontier(
+    model: Any, example_inputs: Any = None, *, speedups: Sequence[float], **options: Unpack[Options]
+) -> list[Result]:
+    """A result for each of several speedups, from one calibration. Takes `compile`'s options."""
+    if not speedups:
+        raise InputError("give at least one speedup")
+    return _compile(model, example_inputs, [Goal(speedup) for speedup in speedups], **options)
+
+
+def _compile(
+    model: Any,
+    example_inputs: Any,
+    goals: list[Goal],
+    *,
+    data: Any = None,
+    input_shapes: InputShapes | None = None,
+    target: str | Target = "ort-cpu",
+    threads: int = 1,
+    dtype: str = "fp32",
+    lut: Lut | str | Path | None = None,
+    keep: str | Sequence[str] = (),
+    progress: bool = False,
+    **others: Any,
+) -> list[Result]:
+    settings, hardest = Settings(**others), max(goals, key=lambda goal: goal.speedup or 0)
+    hardest.require_data(data)
+    settings.require_data(data)
     if lut and (target, threads, dtype) != ("ort-cpu", 1, "fp32"):
         raise InputError("a latency table fixes the target, threads and dtype; leave those out")
     table = lut if isinstance(lut, Lut) else Lut.load(lut) if lut else Lut(target, threads, dtype)
-    _check_alignment(align)
 
     from .passes.job import Job
-    from .passes.pipeline import compile_job
+    from .passes.pipeline import compile_jobs
 
     start = time.perf_counter()
-    opened = open_model(model, example_inputs, input_shapes, data, seed)
+    opened = open_model(model, example_inputs, input_shapes, data, settings.seed)
     read = time.perf_counter()
     analysis = Analysis(opened.source.graph)
     kept = _kept_groups(analysis, keep)
@@ -81,18 +116,15 @@ def compile(
         analysis,
         table,
         Cut(analysis),
-        goal,
-        _legal_steps(analysis, table, align, kept),
+        hardest,
+        _legal_steps(analysis, table, settings.align, kept),
         opened.samples,
         kept={node for group in kept for node in group.producers},
-        rewrite_gates=not keep_gates,
-        keep_class=keep_class,
-        measure=measure,
-        seed=seed,
+        settings=settings,
         progress=Progress(progress),
         seconds={"read": read - start, "analyze": time.perf_counter() - read},
     )
-    return _result(opened, job, compile_job(job))
+    return [_result(opened, finished) for finished in compile_jobs(job, goals)]
 
 
 def compact(
@@ -107,8 +139,7 @@ def compact(
     measure: bool = True,
 ) -> Result:
     """Remove the channels and heads that masks have made dead. The outputs stay the same."""
-    table = Lut(target, threads)
-    _check_alignment(align)
+    table, settings = Lut(target, threads), Settings(align, measure=measure)
 
     from .passes.job import Job
     from .passes.pipeline import compact_job
@@ -116,8 +147,9 @@ def compact(
     opened = open_model(model, example_inputs, input_shapes, bake=True)
     analysis = Analysis(opened.source.graph)
     legal = _legal_steps(analysis, table, align, _kept_groups(analysis, keep))
-    job = Job(opened.source, analysis, table, Cut(analysis), legal=legal, measure=measure)
-    return _result(opened, job, compact_job(job), baked=True)
+    job = Job(opened.source, analysis, table, Cut(analysis), legal=legal, settings=settings)
+    compact_job(job)
+    return _result(opened, job, baked=True)
 
 
 def apply(
@@ -156,9 +188,10 @@ def apply(
         Lut(target, threads),
         cut,
         refitted=refitted,
-        measure=measure,
+        settings=Settings(measure=measure),
     )
-    return _result(opened, job, replay_job(job), baked=plan.bakes)
+    replay_job(job)
+    return _result(opened, job, baked=plan.bakes)
 
 
 def load(folder: str | Path, fresh_model: nn.Module) -> nn.Module:
@@ -166,11 +199,6 @@ def load(folder: str | Path, fresh_model: nn.Module) -> nn.Module:
     from .frontends.torch.storage import read_module
 
     return read_module(Path(folder), fresh_model)
-
-
-def _check_alignment(align: int | None) -> None:
-    if align is not None and align < 1:
-        raise InputError(f"the alignment must be at least 1, not {align}")
 
 
 def _kept_groups(analysis: Analysis, keep: str | Sequence[str]) -> set[Group]:
@@ -188,9 +216,11 @@ def _legal_steps(
     return {group: steps for group, steps in legal.items() if len(steps) > 1 and group not in kept}
 
 
-def _result(opened: Opened, job: Job, report: Report, baked: bool = False) -> Result:
+def _result(opened: Opened, job: Job, baked: bool = False) -> Result:
+    from .passes.pipeline import report
+
     assert job.emitted is not None
     plan = Plan.of(job.cut, job.refitted, opened.source.origin())
     if baked:
         plan.edits.insert(0, Bake())
-    return Result(job.model, plan, report, job.emitted, opened.files)
+    return Result(job.emitted.model, plan, report(job), job.emitted, opened.files)

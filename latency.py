@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .compiler import lut
-from .compiler.analysis import Analysis
+from .compiler.analysis import Analysis, is_named
 from .compiler.barriers import Barrier
 from .compiler.cost import CostModel
 from .compiler.counts import count_macs
@@ -119,9 +118,8 @@ class Lut(lut.Lut):
 def _named_nodes(analysis: Analysis, patterns: Sequence[str]) -> set[Node]:
     found: set[Node] = set()
     for pattern in patterns:
-        globs = (pattern, f"{pattern}.*", f"{pattern}/*")
-        nodes = {n for n in analysis.graph.nodes if any(fnmatchcase(n.name, g) for g in globs)}
-        nodes.update(n for b in analysis.barriers if fnmatchcase(b.name, pattern) for n in b.nodes)
+        nodes = {node for node in analysis.graph.nodes if is_named(node.name, pattern)}
+        nodes.update(n for b in analysis.barriers if is_named(b.name, pattern) for n in b.nodes)
         if not nodes:
             raise InputError(f"'{pattern}' matches no layer")
         found |= nodes

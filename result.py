@@ -15,7 +15,7 @@ from .compiler.report import Report
 from .frontends.onnx.storage import write_model
 
 if TYPE_CHECKING:
-    from .frontends.torch.source import EmittedModule
+    from .frontends.torch.emitted import EmittedModule
 
 
 def plan_path(output: Path) -> Path:

@@ -10,12 +10,20 @@ import networkx as nx
 import numpy as np
 
 from .barriers import Barrier, find_barriers
+from .blocks import Block, find_blocks
 from .couplings import COUPLINGS
 from .errors import InputError
 from .graph import Axis, Graph, Node
 from .groups import Group, find_groups
-from .labels import Labels
+from .heads import HeadWidth, find_head_widths
+from .labels import FREE, Labels
 from .tokens import Trim, find_trims
+
+
+def is_named(name: str, pattern: str) -> bool:
+    """Whether a glob matches a layer's name, or that of a module around it."""
+    globs = (pattern, f"{pattern}.*", f"{pattern}/*")
+    return name == pattern or any(fnmatchcase(name, glob) for glob in globs)
 
 
 class Analysis:
@@ -27,11 +35,12 @@ class Analysis:
         self.labels = Labels(graph, self.rules)
         self.groups = find_groups(graph, self.rules, self.labels)
         self.prunable = [group for group in self.groups if not group.pin]
-        self.blocks = {b.weight: b for rule in self.rules.values() for b in rule.blocks}
+        self.banded = {b.weight: b for rule in self.rules.values() for b in rule.bands}
         self._owner = np.full(self.labels.count, -1)
         for index, group in enumerate(self.prunable):
             self._owner[group.units] = index
         self._shares: dict[int, dict[Group, int]] = {}
+        self._head_shares: dict[int, dict[HeadWidth, int]] = {}
 
     def shares(self, axis: Axis) -> dict[Group, int]:
         """How many positions of an axis each prunable group holds."""
@@ -50,6 +59,31 @@ class Analysis:
     def trims(self) -> list[Trim]:
         return find_trims(self.graph)
 
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return find_blocks(self.graph)
+
+    @cached_property
+    def _inside_heads(self) -> tuple[Labels, list[HeadWidth]]:
+        return find_head_widths(self.graph, self.rules, self.labels)
+
+    @property
+    def head_labels(self) -> Labels:
+        return self._inside_heads[0]
+
+    @property
+    def head_widths(self) -> list[HeadWidth]:
+        return self._inside_heads[1]
+
+    def head_shares(self, axis: Axis) -> dict[HeadWidth, int]:
+        """How many positions of an axis each width inside heads holds."""
+        if (kind := self.labels.kind(axis)) not in self._head_shares:
+            labels = self.head_labels.of(axis)
+            counts = ((w, int(np.isin(labels, w.units).sum())) for w in self.head_widths)
+            is_free = self.head_widths and (self.head_labels.pin[labels] == FREE).any()
+            self._head_shares[kind] = {w: n for w, n in counts if n} if is_free else {}
+        return self._head_shares[kind]
+
     @property
     def unknown_ops(self) -> list[str]:
         """The ops without a rule that pin some group."""
@@ -59,15 +93,11 @@ class Analysis:
     def matching(self, pattern: str) -> list[Group]:
         """The groups that a glob names: directly, or by a producer, its weights or its parent."""
 
-        def matches(name: str) -> bool:
-            globs = (pattern, f"{pattern}.*", f"{pattern}/*")
-            return name == pattern or any(fnmatchcase(name, glob) for glob in globs)
-
         def names(group: Group) -> list[str]:
             weights = [v.name for node in group.producers for v in node.inputs if v.is_stored]
             return [group.name, *(node.name for node in group.producers), *weights]
 
-        found = [group for group in self.groups if any(map(matches, names(group)))]
+        found = [group for group in self.groups if any(is_named(n, pattern) for n in names(group))]
         if not found:
             known = ", ".join(f"'{group.name}'" for group in self.groups[:3])
             raise InputError(f"'{pattern}' matches no group or layer; names look like {known}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from .graph import Axis, Graph, Node, Value
+from .graph import Axis, Graph, Node, Value, common_name, first_weight
 
 SQUASHES = ("Clip", "HardSigmoid", "Sigmoid", "Softmax")
 LARGEST_GATE = 48  # nodes
@@ -23,7 +23,7 @@ class Barrier:
     gate: Value | None = None
     channels: Axis | None = None  # the one axis of `features` along which a gate's mean differs
 
-    steps = 1  # to the search, a gate is a group that keeps all or nothing
+    steps, rewrite = 1, "fix-gate"
 
     @property
     def passes(self) -> int:
@@ -35,14 +35,7 @@ class Barrier:
 
     @property
     def anchor(self) -> Value | None:
-        """The first weight that it has, by which a plan names it."""
-        layers = (node for node in self.nodes if node.op in ("conv", "linear"))
-        for value in (node.inputs[1] for node in layers):
-            while value.producer and value.producer.inputs:
-                value = value.producer.inputs[0]
-            if value.is_stored:
-                return value
-        return None
+        return first_weight(self.nodes)
 
     def __repr__(self) -> str:
         return f"<{self.name}: {self.kind}>"
@@ -99,18 +92,6 @@ def _cone(gate: Value, features: Value) -> set[Node] | None:
     return nodes
 
 
-def _common_name(nodes: list[Node]) -> str:
-    """The module that holds the gate's layers, or else its first layer."""
-    names = [node.name for node in nodes if node.op in ("conv", "linear")]
-    mark = "/" if "/" in names[0] else "."
-    shared = []
-    for parts in zip(*(name.split(mark)[:-1] for name in names), strict=False):
-        if len(set(parts)) > 1:
-            break
-        shared.append(parts[0])
-    return mark.join(shared) or names[0]
-
-
 def _gate(product: Node, order: dict[Node, int]) -> Barrier | None:
     for features, gate in (product.inputs, product.inputs[::-1]):
         cone = _cone(gate, features) if features.shape == product.output.shape else None
@@ -133,7 +114,7 @@ def _gate(product: Node, order: dict[Node, int]) -> Barrier | None:
             )
         free = [axis for axis in x.axes()[1:] if axis.dim not in dims and axis.size > 1]
         channels = free[0] if len(free) == 1 and x is features else None
-        return Barrier(kind, variant, _common_name(nodes), nodes, features, gate, channels)
+        return Barrier(kind, variant, common_name(nodes), nodes, features, gate, channels)
     return None
 
 

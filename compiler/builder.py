@@ -14,6 +14,12 @@ class Unsupported(Exception):
     """A lowering declines this use of its op, which then stays opaque."""
 
 
+def attention_scale(query: Value, given: float | None) -> dict[str, Any]:
+    """A default scale changes with the width of the heads."""
+    default = query.shape[-1] ** -0.5
+    return {"scale": default if given is None else given, "scales_by_width": given is None}
+
+
 class Builder:
     """Collects nodes. `name` and `source_op` describe the source node that is being lowered."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from itertools import product
 from math import ceil, prod
@@ -13,9 +13,11 @@ import numpy as np
 
 from .analysis import Analysis
 from .barriers import Barrier
-from .cut import Cut
+from .blocks import Block
+from .cut import Cut, Rewritable
 from .graph import Array, Axis, Node, Shape, Value
 from .groups import Group
+from .heads import HeadWidth
 from .kernels import Kernel, Region, find_regions
 from .lut import Lut
 from .progress import Progress
@@ -30,39 +32,53 @@ CLIFF = 0.05
 # A staircase is thinned out where all its kernels' tensors would have more elements than this.
 STAIRCASE_ELEMENTS = 2**30
 
-# What the search decides on: how much of a group stays, or whether a gate or unread tokens do.
-Choice = Group | Barrier | Trim
+# What the search decides on.
+Choice = Group | Rewritable
 Shares = Mapping[Choice, float | Array]
 # The share of an axis that each group holds. Axes with the same mix shrink in proportion.
-Mix = frozenset[tuple[Group, Fraction]]
+Mix = frozenset[tuple[Group | HeadWidth, Fraction]]
+Aligned = Mapping[Group | HeadWidth, list[int]]
 
 
 class Price:
-    """One region's time, as a function of each of its widths."""
+    """One region's time, as a function of each of its widths.
+
+    An axis of heads times their width is measured by heads, and shrinks by both shares. An axis
+    of that width alone is measured only if `inside_heads`, and otherwise priced as whole.
+    """
 
     def __init__(
-        self, region: Region, analysis: Analysis, aligned: Mapping[Group, list[int]]
+        self, region: Region, analysis: Analysis, aligned: Aligned, inside_heads: bool = True
     ) -> None:
         self.region, self._analysis, self._aligned = region, analysis, aligned
-        self._mixes = {axis: self._mix(axis) for value in region.values for axis in value.axes()}
-        self.mixes = [mix for mix in dict.fromkeys(self._mixes.values()) if mix]
+        self._mixes: dict[Axis, Mix] = {}
+        factors: dict[Mix, list[Mix]] = {}
+        for axis in (axis for value in region.values for axis in value.axes()):
+            bands = analysis.banded.get(axis.value)
+            source = bands.axis if bands and axis.dim == 1 else axis
+            outer = self._mix(analysis.shares(source).items(), source)
+            inner = self._mix(analysis.head_shares(source).items(), source)
+            if mix := outer or (inner if inside_heads else None):
+                self._mixes[axis] = mix
+                factors.setdefault(mix, [outer, inner])
+        self.mixes = list(factors)
         self.grid = [self._points(mix, MEASURED_SHARES) for mix in self.mixes]
         self.stairs = [self._points(mix, self._every_step(mix)) for mix in self.mixes]
         self._table: Array = np.zeros(())
         self._cliffs: list[tuple[int, Array, Array]] = []
-        self.gate: Barrier | Trim | None = None  # with which it goes altogether
-        self._terms = [[(group, float(part)) for group, part in mix] for mix in self.mixes]
+        self.switches: list[Barrier | Block | Trim] = []  # with any of these it goes altogether
+        self._factors = [
+            [[(choice, float(part)) for choice, part in factor] for factor in own if factor]
+            for own in factors.values()
+        ]
         self._knots = [np.array(points, float) for points in self.grid]
 
     @property
     def choices(self) -> set[Choice]:
-        groups: set[Choice] = {group for mix in self.mixes for group, _ in mix}
-        return groups | ({self.gate} if self.gate else set())
+        widths = (choice for own in self._factors for terms in own for choice, _ in terms)
+        return {*widths, *self.switches}
 
-    def _mix(self, axis: Axis) -> Mix:
-        blocks = self._analysis.blocks.get(axis.value)
-        axis = blocks.axis if blocks and axis.dim == 1 else axis
-        shares = self._analysis.shares(axis).items()
+    def _mix(self, shares: Iterable[tuple[Group | HeadWidth, int]], axis: Axis) -> Mix:
         return frozenset(
             (g, Fraction(n, axis.size)) for g, n in shares if len(self._aligned[g]) > 1
         )
@@ -75,7 +91,7 @@ class Price:
         return shares[:: -ceil(elements / STAIRCASE_ELEMENTS) or -1]
 
     def _points(self, mix: Mix, shares: Array) -> list[Fraction]:
-        def removed(group: Group, share: float) -> Fraction:
+        def removed(group: Group | HeadWidth, share: float) -> Fraction:
             aligned = self._aligned[group]
             kept = aligned[min(bisect_left(aligned, round(share * group.steps)), len(aligned) - 1)]
             return 1 - Fraction(kept, group.steps)
@@ -106,7 +122,7 @@ class Price:
                 self._cliffs.append((index, scales, np.where(steep, ratios, 1)))
 
     def _kernel(self, scale: Mapping[Mix, Fraction]) -> Kernel:
-        factors = {axis: float(scale[mix]) for axis, mix in self._mixes.items() if mix}
+        factors = {axis: float(scale[mix]) for axis, mix in self._mixes.items()}
 
         def shape_of(value: Value) -> Shape:
             return tuple(round(axis.size * factors.get(axis, 1)) for axis in value.axes())
@@ -126,43 +142,58 @@ class Price:
     def at(self, kept: Shares) -> Array:
         """One share may be an array of candidates."""
         scales = [
-            1 - sum(part * (1 - kept.get(g, 1)) for g, part in terms) for terms in self._terms
+            prod(1 - sum(part * (1 - kept.get(g, 1)) for g, part in terms) for terms in own)
+            for own in self._factors
         ]
         time = self._on_grid(scales)
+        for scale, knots, own in zip(scales, self._knots, self._factors, strict=True):
+            if len(own) > 1:  # narrow heads can lead below the fewest heads
+                time = time * np.minimum(scale / knots[0], 1)
         for index, steps, ratios in self._cliffs:
             time = time * np.interp(scales[index], steps, ratios)
-        return np.asarray(time * (kept.get(self.gate, 1) if self.gate else 1))
+        return np.asarray(time * prod(kept.get(switch, 1) for switch in self.switches))
 
 
 class CostModel:
     """What it measures depends on the model and the target alone, so one table serves any goal."""
 
     def __init__(self, analysis: Analysis, lut: Lut, progress: Progress) -> None:
-        self._aligned = aligned_steps(analysis, lut)
-        self.prices = [Price(r, analysis, self._aligned) for r in find_regions(analysis.graph)]
-        times = lut.prices([price.kernels() for price in self.prices], progress)
-        gates: dict[Node, Barrier | Trim] = {
-            n: trim for trim in analysis.trims for n in trim.layers
+        self._groups = aligned_steps(analysis, lut)
+        aligned: dict[Group | HeadWidth, list[int]] = {
+            w: w.legal_steps for w in analysis.head_widths
         }
-        gates |= {node: gate for gate in analysis.barriers if gate.gate for node in gate.nodes}
+        aligned.update(self._groups.items())
+        self.prices = []
+        for region in find_regions(analysis.graph):
+            price = Price(region, analysis, aligned)
+            # A stored table may lack the widths inside heads.
+            if lut.target is None and not lut.can_price(price.kernels()):
+                price = Price(region, analysis, aligned, inside_heads=False)
+            self.prices.append(price)
+        times = lut.prices([price.kernels() for price in self.prices], progress)
+        gates: list[Barrier | Block | Trim] = [b for b in analysis.barriers if b.gate]
+        switches: dict[Node, list[Barrier | Block | Trim]] = defaultdict(list)
+        for switch in gates + analysis.trims + analysis.blocks:
+            for node in switch.layers if isinstance(switch, Trim) else switch.nodes:
+                switches[node].append(switch)
         self.touching: dict[Choice, list[Price]] = defaultdict(list)
         for price, measured in zip(self.prices, times, strict=True):
             price.take_times(measured)
-            price.gate = gates.get(price.region.nodes[0])
+            price.switches = switches[price.region.nodes[0]]
             for choice in price.choices:
                 self.touching[choice].append(price)
 
     def share(self, choice: Choice, steps: int | Array) -> float | Array:
         """What keeping that many steps costs as: a tile that is begun counts in full."""
         if not isinstance(choice, Group):
-            return steps * 1.0
-        aligned = np.array(self._aligned[choice])
+            return steps / choice.steps
+        aligned = np.array(self._groups[choice])
         return np.asarray(aligned[np.searchsorted(aligned, steps)] / choice.steps)
 
     def shares(self, cut: Cut) -> dict[Choice, float | Array]:
-        steps = {g: cut.width(g) * g.steps // g.width for g in self._aligned}
+        steps = {g: cut.width(g) * g.steps // g.width for g in self._groups}
         shares: dict[Choice, float | Array] = {g: self.share(g, kept) for g, kept in steps.items()}
-        return shares | dict.fromkeys([*cut.gates, *cut.trims], 0.0)
+        return shares | {r: self.share(r, kept) for r, kept in cut.rewrites.items()}
 
     def latency(self, kept: Shares, prices: Sequence[Price] | None = None) -> Array:
         """Milliseconds, of the whole graph or of some regions. What `kept` omits stays whole."""
@@ -171,3 +202,12 @@ class CostModel:
     def neighbours(self, choice: Choice) -> set[Choice]:
         """Those whose cost changes with this one, itself included."""
         return {choice}.union(*(price.choices for price in self.touching[choice]))
+
+    def inside(self, block: Block) -> list[Choice]:
+        """The choices that go with a block."""
+        others = self.neighbours(block) - {block}
+        return [
+            choice
+            for choice, prices in self.touching.items()
+            if choice in others and all(block in price.switches for price in prices)
+        ]

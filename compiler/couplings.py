@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from operator import mul
 
 from .graph import Axis, Node, Value
-from .rules import Balance, Blocks, Product, Rule, Segment
+from .rules import Balance, Bands, Product, Rule, Segment
 
 # From this many groups on, a grouped convolution loses whole groups: its narrow groups would
 # fall out of the runtime's tiles if they were thinned.
@@ -64,7 +64,7 @@ def _conv(node: Node) -> Rule:
         for axis in (source, result):
             length = axis.size // groups
             rule.balances.append(Balance(axis, tuple(range(0, axis.size, length)), length, True))
-        rule.blocks.append(Blocks(weight, split, groups))
+        rule.bands.append(Bands(weight, split, groups))
         rule.contracted.append(source)
     return rule
 
@@ -222,9 +222,12 @@ def _contraction(node: Node, subscripts: Sequence[Sequence[object]]) -> Rule:
         read = [axis for axis in tied if axis.value is not node.output]
         activations = [axis for axis in read if not axis.value.static]
         if letter not in subscripts[-1]:
-            if len(activations) != 1 or len(read) == 1:
+            if len(read) > 1 and len(activations) == 1:
+                rule.contracted += activations
+            elif len(read) == len(activations) == 2:
+                rule.paired.append(activations[0])
+            else:
                 continue
-            rule.contracted += activations
         elif len(activations) > 1:
             rule.heads.append(tied[0])
         elif not activations and node.output.varies:
@@ -257,6 +260,7 @@ def _attention(node: Node) -> Rule:
     query, key, value, *mask = node.inputs
     y = node.output
     rule = Rule(same=[(value.axis(-1), y.axis(-1))], heads=y.axes()[:-2])
+    rule.tie([query.axis(-1)], [key.axis(-1)]).paired.append(query.axis(-1))
     for operand in (query, key, value, *mask):
         rule.broadcast(operand.axes()[:-2], y.axes()[:-2])
     for shared in (key, value):

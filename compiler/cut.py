@@ -1,42 +1,74 @@
-"""A choice of units and gates to remove, and what it does to every tensor and size."""
+"""A choice of units to remove and of other rewrites, and what it does to every tensor and size."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .analysis import Analysis
 from .barriers import Barrier
-from .graph import Array, Axis, Shape, Value
+from .blocks import Block
+from .graph import Array, Axis, Node, Shape, Value
 from .groups import Group
+from .heads import HeadWidth
 from .tokens import Trim
 
 Weights = Mapping[Value, Array]
 
+# Each has a `name`, a kind of `rewrite`, and `steps` of which it may keep fewer.
+Rewritable = Barrier | Block | HeadWidth | Trim
+
 
 class Cut:
+    """`rewrites` gives the steps that each keeps: none, or for heads their new width."""
+
     def __init__(
         self,
         analysis: Analysis,
         removed: Iterable[Array] = (),
-        gates: Iterable[Barrier] = (),
-        trims: Iterable[Trim] = (),
+        rewrites: Mapping[Rewritable, int] | None = None,
     ) -> None:
-        self.analysis, self.gates, self.trims = analysis, list(gates), list(trims)
+        self.analysis = analysis
+        self.rewrites = {r: kept for r, kept in (rewrites or {}).items() if kept < r.steps}
+        self.gates = [r for r in self.rewrites if isinstance(r, Barrier)]
+        self.blocks = [r for r in self.rewrites if isinstance(r, Block)]
+        self.trims = [r for r in self.rewrites if isinstance(r, Trim)]
+        self.heads = {r: kept for r, kept in self.rewrites.items() if isinstance(r, HeadWidth)}
         self.trimmed = {node.output: trim for trim in self.trims for node in trim.nodes}
-        # A removed gate's product stands for its features, and the rest of it is dropped.
-        self.bypassed = {gate.nodes[-1]: gate.features for gate in self.gates}
-        self.dropped = {node for gate in self.gates for node in gate.nodes[:-1]}
+        # The last node of a gate or a block stands for one of its inputs; the rest is dropped.
+        self.dropped = {node for r in self.gates + self.blocks for node in r.nodes[:-1]}
+        bypassed = {gate.nodes[-1]: gate.features for gate in self.gates}
+        bypassed |= {block.nodes[-1]: block.skip for block in self.blocks}
+        self.bypassed = {node: v for node, v in bypassed.items() if node not in self.dropped}
         self.removed = np.zeros(analysis.labels.count, bool)
         for units in removed:
             self.removed[units] = True
+        self._narrowed = np.zeros(analysis.head_labels.count if self.heads else 0, bool)
+        for heads, width in self.heads.items():
+            self._narrowed[heads.units[width:]] = True
         self._kept: dict[int, Array | None] = {}
 
     @property
     def is_empty(self) -> bool:
-        return not self.gates and not self.trims and not self.removed.any()
+        return not self.rewrites and not self.removed.any()
+
+    @property
+    def trimmed_layers(self) -> dict[Node, Trim]:
+        return {n: trim for trim in self.trims for n in trim.layers if n not in self.dropped}
+
+    def same_as(self, other: Cut) -> bool:
+        return self.rewrites == other.rewrites and bool((self.removed == other.removed).all())
+
+    def without(self, rewrites: Collection[Rewritable]) -> Cut:
+        rest = {r: kept for r, kept in self.rewrites.items() if r not in rewrites}
+        return Cut(self.analysis, [np.flatnonzero(self.removed)], rest)
+
+    def gone(self, axis: Axis) -> Array:
+        """Marks the positions of an axis that are removed."""
+        gone: Array = self.removed[self.analysis.labels.of(axis)]
+        return gone | self._narrowed[self.analysis.head_labels.of(axis)] if self.heads else gone
 
     def kept(self, axis: Axis) -> Array | None:
         """The positions of an axis that stay, or None if all do."""
@@ -45,7 +77,7 @@ class Cut:
             return None
         kind = labels.kind(axis)
         if kind not in self._kept:
-            gone = self.removed[labels.of(axis)]
+            gone = self.gone(axis)
             self._kept[kind] = np.flatnonzero(~gone) if gone.any() else None
         return self._kept[kind]
 
@@ -59,8 +91,8 @@ class Cut:
 
     def shape(self, value: Value) -> Shape:
         sizes = [self.size(axis) for axis in value.axes()]
-        if blocks := self.analysis.blocks.get(value):
-            sizes[1] = self.size(blocks.axis) // blocks.count
+        if bands := self.analysis.banded.get(value):
+            sizes[1] = self.size(bands.axis) // bands.count
         return tuple(sizes)
 
     def changes(self, value: Value) -> bool:
@@ -72,16 +104,16 @@ class Cut:
     def _index(self, value: Value, shape: Shape) -> tuple[Array, ...]:
         pairs = zip(shape, map(self.kept, value.axes()), strict=True)
         index = list(np.ix_(*(np.arange(size) if kept is None else kept for size, kept in pairs)))
-        blocks = self.analysis.blocks.get(value)
-        if blocks and (kept := self.kept(blocks.axis)) is not None:
-            columns = (kept % value.shape[1]).reshape(blocks.count, -1)
-            rows = np.repeat(columns, index[0].size // blocks.count, axis=0)
+        bands = self.analysis.banded.get(value)
+        if bands and (kept := self.kept(bands.axis)) is not None:
+            columns = (kept % value.shape[1]).reshape(bands.count, -1)
+            rows = np.repeat(columns, index[0].size // bands.count, axis=0)
             index[1] = rows.reshape(rows.shape + (1,) * (value.rank - 2))
         return tuple(index)
 
     def take(self, value: Value, array: Array) -> Array:
         """The kept part of a tensor's contents."""
-        if value in self.analysis.blocks:
+        if value in self.analysis.banded:
             return array[self._index(value, array.shape)]
         for axis in value.axes():
             if (kept := self.kept(axis)) is not None:

@@ -118,6 +118,28 @@ class Node:
         return f"{self.source_op} '{self.name}'"
 
 
+def first_weight(nodes: Iterable[Node]) -> Value | None:
+    """The first stored tensor that a layer among these multiplies by."""
+    for value in (node.inputs[1] for node in nodes if node.op in ("conv", "linear")):
+        while value.producer and value.producer.inputs:
+            value = value.producer.inputs[0]
+        if value.is_stored:
+            return value
+    return None
+
+
+def common_name(nodes: Iterable[Node]) -> str:
+    """The module that holds these layers, or else the first of them."""
+    names = [node.name for node in nodes if node.op in ("conv", "linear")]
+    mark = "/" if "/" in names[0] else "."
+    shared = []
+    for parts in zip(*(name.split(mark)[:-1] for name in names), strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    return mark.join(shared) or names[0]
+
+
 @dataclass(eq=False)
 class Graph:
     """Nodes in the order in which they run."""
@@ -125,6 +147,7 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    has_one_head_width: bool = False  # for queries, keys and values, as a module's code has
 
     @cached_property
     def readers(self) -> Mapping[Value, list[Node]]:

@@ -93,6 +93,7 @@ class Region:
                     origin = self._layout(value) if value.varies else "constant"
                     known[value] = Operand(shape_of(value), origin, scalar, len(known))
             attrs = dict(node.attrs)
+            attrs.pop("scales_by_width", None)  # costs nothing
             if node.op == "conv" and not attrs["transposed"]:
                 attrs["groups"] = shape_of(node.inputs[0])[1] // shape_of(node.inputs[1])[1]
             if node.source_op.startswith("Global"):

@@ -35,16 +35,22 @@ def _components(count: int, left: Iterable[int] | Array, right: Iterable[int] | 
 
 
 class Labels:
-    """`of(axis)` gives the labels; `pin[label]` indexes `pins`, or is `FREE`."""
+    """`of(axis)` gives the labels; `pin[label]` indexes `pins`, or is `FREE`.
 
-    def __init__(self, graph: Graph, rules: Mapping[Node, Rule]) -> None:
+    A position of a projection lies in a head and at a place inside it, and has one label for
+    each: the usual labelling pins the places, and that `inside_heads` pins the heads.
+    """
+
+    def __init__(
+        self, graph: Graph, rules: Mapping[Node, Rule], inside_heads: bool = False
+    ) -> None:
         self._join_axes(graph, rules)
         self._label = np.arange(self._starts[-1])
         self.pins: list[Pin] = []
         self.pin = np.full(len(self._label), FREE)
         self.is_head = self._marked(axis for rule in rules.values() for axis in rule.heads)
         self.in_statistic = self._marked(a for rule in rules.values() for a in rule.statistics)
-        self._pin_ends_and_unmentioned(graph, rules)
+        self._pin_ends_and_unmentioned(graph, rules, inside_heads)
         segments = [segment for rule in rules.values() for segment in rule.segments]
         self._join([(self.of(p), self.of(w)[start : start + p.size]) for p, w, start in segments])
         self._resolve([(node, product) for node, r in rules.items() for product in r.products])
@@ -102,7 +108,9 @@ class Labels:
             marks[self.of(axis)] = True
         return marks
 
-    def _pin_ends_and_unmentioned(self, graph: Graph, rules: Mapping[Node, Rule]) -> None:
+    def _pin_ends_and_unmentioned(
+        self, graph: Graph, rules: Mapping[Node, Rule], inside_heads: bool
+    ) -> None:
         pins = [
             Pin(f"model {role} '{value.name}'", axis)
             for role, values in (("input", graph.inputs), ("output", graph.outputs))
@@ -111,7 +119,8 @@ class Labels:
         ]
         for node, rule in rules.items():
             reason = f"no rule for {node}" if node.op == "opaque" else f"fixed by {node}"
-            pins += [Pin(reason, axis, node) for axis in rule.pinned(node) if axis.size > 1]
+            fixed = rule.pinned(node) + (rule.heads if inside_heads else rule.paired)
+            pins += [Pin(reason, axis, node) for axis in fixed if axis.size > 1]
             # An axis of one may be broadcast, so it is tied to nothing and has to stay.
             single = [s.part for s in rule.segments] + rule.produced
             pins += [Pin(f"one channel at {node}", a, node) for a in single if a.size == 1]

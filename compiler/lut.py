@@ -77,6 +77,9 @@ class Lut:
             raise InputError(f"{path} exists, and is no table of this target; pass --force")
         return {}
 
+    def can_price(self, kernels: Sequence[Kernel]) -> bool:
+        return self.target is not None or all(_key(k) in self._milliseconds for k in kernels)
+
     def prices(self, families: Sequence[Sequence[Kernel]], progress: Progress) -> list[list[float]]:
         """Times in milliseconds. A family is measured together, under the same noise."""
         keys = [[_key(kernel) for kernel in family] for family in families]

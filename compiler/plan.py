@@ -7,21 +7,23 @@ numbers or names its groups.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
 
 from .analysis import Analysis
 from .barriers import Barrier
-from .cut import Cut, Weights
+from .blocks import Block
+from .cut import Cut, Rewritable, Weights
 from .errors import InputError
 from .files import staged
 from .graph import Array, Axis, Value
+from .heads import HeadWidth, Part
 from .labels import FREE
 
 
@@ -76,7 +78,23 @@ class TrimTokens(Record):
     edit: Literal["trim_tokens"] = "trim_tokens"
 
 
-Edit = Keep | Bake | FixGate | TrimTokens
+class RemoveBlock(Record):
+    """Remove the residual branch whose first weight this is."""
+
+    edit: Literal["remove_block"] = "remove_block"
+    tensor: str
+
+
+class NarrowHeads(Record):
+    """Keep the first directions of each head, in the attention that this weight projects for."""
+
+    edit: Literal["narrow_heads"] = "narrow_heads"
+    tensor: str
+    part: Part
+    width: PositiveInt
+
+
+Edit = Keep | Bake | FixGate | TrimTokens | RemoveBlock | NarrowHeads
 
 
 class Origin(Record):
@@ -90,7 +108,7 @@ class Origin(Record):
 
 class _PlanFile(Record):
     format: Literal["secateur-plan"]
-    version: Literal[1]
+    version: Literal[1, 2]
     origin: Origin | None
     tensors_sha256: str | None
     edits: list[Edit]
@@ -114,12 +132,20 @@ class Plan:
         labels, unnamed, edits = cut.analysis.labels, cut.removed.copy(), list[Edit]()
         edits += [FixGate(tensor=gate.anchor.name) for gate in cut.gates if gate.anchor]
         edits += [TrimTokens()] * bool(cut.trims)
+        edits += [RemoveBlock(tensor=block.anchor.name) for block in cut.blocks if block.anchor]
+        edits += [
+            NarrowHeads(tensor=heads.anchor.name, part=heads.part, width=width)
+            for heads, width in cut.heads.items()
+            if heads.anchor
+        ]
         for value in cut.analysis.graph.constants:
             for axis in value.axes():
-                kept = cut.kept(axis)
-                if kept is not None and unnamed[labels.of(axis)].any():
+                if unnamed[labels.of(axis)].any():
                     unnamed[labels.of(axis)] = False
-                    edits.append(Keep(tensor=value.name, axis=axis.dim, positions=kept.tolist()))
+                    kept = np.flatnonzero(~cut.removed[labels.of(axis)])
+                    edits.append(
+                        Keep(tensor=value.name, axis=axis.dim, positions=tuple(kept.tolist()))
+                    )
         return cls(edits, {value.name: array for value, array in refitted.items()}, origin)
 
     @property
@@ -154,14 +180,10 @@ class Plan:
                 raise InputError(f"the plan edits '{name}', which this model does not have")
         axes = [Axis(stored[edit.tensor], edit.axis) for edit in keeps]
         pairs = list(zip(keeps, axes, strict=True))
-        cut = Cut(
-            analysis,
-            [_dropped(analysis, edit, axis) for edit, axis in pairs],
-            self._gates(analysis),
-            analysis.trims if TrimTokens() in self.edits else (),
-        )
+        removed = [_dropped(analysis, edit, axis) for edit, axis in pairs]
+        cut = Cut(analysis, removed, dict(self._rewrites(analysis)))
         for edit, axis in pairs:
-            if cut.size(axis) != len(edit.positions):
+            if (~cut.removed[analysis.labels.of(axis)]).sum() != len(edit.positions):
                 raise InputError(
                     f"the plan keeps positions of '{edit.tensor}' tied to removed ones"
                 )
@@ -171,15 +193,19 @@ class Plan:
                 raise InputError(f"the plan's tensor '{name}' does not fit its edits")
         return cut, {stored[name]: array for name, array in self.tensors.items()}
 
-    def _gates(self, analysis: Analysis) -> Iterator[Barrier]:
+    def _rewrites(self, analysis: Analysis) -> Iterator[tuple[Rewritable, int]]:
         for edit in self.edits:
-            if isinstance(edit, FixGate):
-                gates = [g for g in analysis.barriers if g.anchor and g.anchor.name == edit.tensor]
-                if len(gates) != 1:
-                    raise InputError(
-                        f"the plan fixes a gate at '{edit.tensor}', where there is none"
-                    )
-                yield gates[0]
+            if isinstance(edit, TrimTokens):
+                yield from ((trim, 0) for trim in analysis.trims)
+            elif isinstance(edit, FixGate):
+                yield _anchored(analysis.barriers, edit.tensor, "fixes a gate"), 0
+            elif isinstance(edit, RemoveBlock):
+                yield _anchored(analysis.blocks, edit.tensor, "removes a block"), 0
+            elif isinstance(edit, NarrowHeads):
+                fitting = [
+                    w for w in analysis.head_widths if w.part == edit.part and w.steps >= edit.width
+                ]
+                yield _anchored(fitting, edit.tensor, "narrows heads"), edit.width
 
     def write(self, path: Path) -> None:
         """Write in place; `save` is the safe form."""
@@ -191,7 +217,7 @@ class Plan:
             digest = hashlib.sha256(blob).hexdigest()
         record = _PlanFile(
             format="secateur-plan",
-            version=1,
+            version=2,
             origin=self.origin,
             tensors_sha256=digest,
             edits=self.edits,
@@ -218,6 +244,15 @@ class Plan:
         if hashlib.sha256(blob).hexdigest() != record.tensors_sha256:
             raise InputError(f"{beside} is damaged or belongs to another plan")
         return cls(record.edits, safetensors.numpy.load(blob), record.origin)
+
+
+def _anchored(
+    candidates: Sequence[Barrier | Block | HeadWidth], tensor: str, action: str
+) -> Rewritable:
+    found = [c for c in candidates if c.anchor and c.anchor.name == tensor]
+    if len(found) != 1:
+        raise InputError(f"the plan {action} at '{tensor}', where there is none")
+    return found[0]
 
 
 def _dropped(analysis: Analysis, edit: Keep, axis: Axis) -> Array:

@@ -47,10 +47,10 @@ class Latency:
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A narrowing or a gate's removal, given the other choices. One not taken is the next step."""
+    """One choice, given the other choices. One not taken is the next step."""
 
     name: str
-    kind: str  # "narrow", "fix-gate" or "trim-tokens"
+    kind: str  # "narrow", "narrow-heads", "remove-block", "fix-gate" or "trim-tokens"
     before: int
     after: int
     taken: bool

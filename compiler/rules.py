@@ -37,8 +37,8 @@ class Balance(NamedTuple):
     required: bool  # if not, it only spares the user's code from unequal sizes
 
 
-class Blocks(NamedTuple):
-    """Each of `count` blocks of a weight's rows has its own range of `axis` as columns."""
+class Bands(NamedTuple):
+    """Each of `count` bands of a weight's rows has its own range of `axis` as columns."""
 
     weight: Value
     axis: Axis
@@ -51,9 +51,10 @@ class Rule:
     segments: list[Segment] = field(default_factory=list)
     products: list[Product] = field(default_factory=list)
     balances: list[Balance] = field(default_factory=list)
-    blocks: list[Blocks] = field(default_factory=list)
+    bands: list[Bands] = field(default_factory=list)
     produced: list[Axis] = field(default_factory=list)  # a layer's output channels
     contracted: list[Axis] = field(default_factory=list)  # summed against a weight
+    paired: list[Axis] = field(default_factory=list)  # summed against another activation
     statistics: list[Axis] = field(default_factory=list)  # spanned by a mean, norm or maximum
     heads: list[Axis] = field(default_factory=list)  # counts independent activation products
     free: list[Axis] = field(default_factory=list)  # takes any size
@@ -106,7 +107,7 @@ def describe(node: Node, rule: Rule) -> str:
     parts += [f"{name(p)}={name(w)}[{at}:{at + p.size}]" for p, w, at in rule.segments]
     parts += [f"{name(whole)}={'*'.join(map(name, factors))}" for whole, factors in rule.products]
     parts += [f"balance {name(b.axis)}/{len(b.starts)}" for b in rule.balances]
-    for role in ("contracted", "statistics", "heads"):
+    for role in ("contracted", "paired", "statistics", "heads"):
         if axes := getattr(rule, role):
             parts.append(f"{role} {''.join(map(name, axes))}")
     return "; ".join(parts)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from .barriers import Barrier
+from .blocks import Block
 from .cost import Choice, CostModel
 from .cut import Cut
 from .graph import Array
+from .groups import Group
 from .report import Rewrite
-from .tokens import Trim
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,11 @@ class Ranking:
 
     order: Array
     loss: Array
+
+    @classmethod
+    def of_curve(cls, loss: Array) -> Ranking:
+        """For a choice that has no units to order."""
+        return cls(np.zeros((len(loss) - 1, 0), int), loss)
 
     def removed(self, kept_steps: int) -> Array:
         return self.order[: len(self.order) - kept_steps].ravel()
@@ -48,7 +53,7 @@ def search_widths(
             trial.narrow(spared=group)
             if trial.excess <= 0 and trial.loss() < best.loss():
                 best = trial
-    return best.steps
+    return best.steps | {choice: choice.steps for choice in best.void()}
 
 
 def rank_rewrites(
@@ -56,14 +61,15 @@ def rank_rewrites(
 ) -> list[Rewrite]:
     """What the cut takes, and the next step of each choice, by loss for the time saved."""
     shares, rewrites = cost.shares(cut), []
+    void = {choice for block in cut.blocks for choice in cost.inside(block)}
     for choice, widths in legal.items():
-        if isinstance(choice, Barrier):
-            kind, unit, kept = "fix-gate", 1, int(choice not in cut.gates)
-        elif isinstance(choice, Trim):
-            kind, unit, kept = "trim-tokens", 1, int(choice not in cut.trims)
-        else:
+        if choice in void:
+            continue
+        if isinstance(choice, Group):
             unit = choice.width // choice.steps
             kind, kept = "narrow", cut.width(choice) // unit
+        else:
+            kind, unit, kept = choice.rewrite, 1, cut.rewrites.get(choice, choice.steps)
         narrower = [width for width in widths if width < kept]
         moves = [(choice.steps, kept)] * (kept < choice.steps) + [(kept, w) for w in narrower[-1:]]
         for move in map(np.array, moves):
@@ -96,6 +102,11 @@ class _Widths:
         self._cost, self._legal, self._rankings = cost, legal, rankings
         self.steps = {group: group.steps for group in legal}
         self._shares: dict[Choice, float | Array] = dict.fromkeys(legal, 1.0)
+        self._inside = {
+            block: [choice for choice in cost.inside(block) if choice in legal]
+            for block in legal
+            if isinstance(block, Block)
+        }
         self.excess = float(cost.latency(self._shares)) - budget
         self._moves = {group: self._find_moves(group) for group in legal}
 
@@ -105,8 +116,17 @@ class _Widths:
         other._moves = dict(self._moves)
         return other
 
+    def void(self) -> list[Choice]:
+        """The choices inside removed blocks."""
+        return [
+            c for block, inside in self._inside.items() if not self.steps[block] for c in inside
+        ]
+
+    def _lost(self, choices: Iterable[Choice]) -> float:
+        return float(sum(self._rankings[c].loss[c.steps - self.steps[c]] for c in choices))
+
     def loss(self) -> float:
-        return float(sum(self._rankings[g].loss[g.steps - kept] for g, kept in self.steps.items()))
+        return self._lost(self.steps) - self._lost(dict.fromkeys(self.void()))
 
     def _find_moves(self, group: Choice) -> _Moves:
         widths, now = np.array(self._legal[group]), self._legal[group].index(self.steps[group])
@@ -115,6 +135,8 @@ class _Widths:
             self._cost.latency(candidates, self._cost.touching[group]), widths.shape
         )
         loss = self._rankings[group].loss[group.steps - widths]
+        if isinstance(group, Block):  # its loss replaces that of the cuts inside it
+            loss = (loss - self._lost(self._inside[group])).clip(min=0)
         saved = times[now] - times
         return _Moves(saved, loss - loss[now], np.flatnonzero(saved[:now] > 0)[::-1])
 

@@ -18,7 +18,7 @@ class Trim:
     dim: int
     index: int
 
-    steps = 1  # to the search, it is a group that keeps all or nothing
+    steps, rewrite = 1, "trim-tokens"
 
     @property
     def layers(self) -> list[Node]:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Mapping
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..compiler.barriers import Barrier
+from ..compiler.execute.bases import OutputMap
 from ..compiler.execute.executor import Executor
 from ..compiler.execute.layers import Layer
+from ..compiler.execute.moments import Trial
 from ..compiler.execute.writeback import Slot
-from ..compiler.graph import Value
+from ..compiler.graph import Node, Value
+from ..compiler.search import Ranking
 from .job import Job
 
 # Tensors to multiply, each along one of its axes.
@@ -21,7 +26,7 @@ Homes = list[tuple[Slot, int]]
 
 def offer_gates(job: Job) -> None:
     """Lets the search remove each gate whose mean has somewhere to go."""
-    if not job.has_speed_goal or not job.rewrite_gates:
+    if not job.has_speed_goal or job.settings.keep_gates:
         return
     executor, graph = Executor(job.analysis, ()), job.analysis.graph
     anchors = Counter(gate.anchor for gate in job.analysis.barriers)  # a plan names it by this
@@ -41,6 +46,25 @@ def offer_gates(job: Job) -> None:
             and _homes(executor, gate)
         ):
             job.legal[gate] = [0, 1]
+
+
+def rank_gates(job: Job) -> None:
+    for gate, mean in job.statistics.gate_means.items():
+        job.rankings[gate], y = Ranking.of_curve(np.arange(2.0)), gate.nodes[-1].output
+        job.statistics.trials[gate] = Trial([y], [gate.features], partial(_effect, gate, mean))
+
+
+def _stretched(gate: Barrier, mean: Tensor) -> Tensor:
+    assert gate.channels is not None
+    return mean.view(-1, *[1] * (gate.features.rank - 1 - gate.channels.dim))
+
+
+def _effect(
+    gate: Barrier, mean: Tensor, tensors: Mapping[Value, Tensor], slopes: Mapping[Value, Tensor]
+) -> Tensor:
+    y = gate.nodes[-1].output
+    error = tensors[gate.features] * _stretched(gate, mean) - tensors[y]
+    return (error * slopes[y]).flatten(1).sum(1)
 
 
 def _homes(executor: Executor, gate: Barrier) -> Homes | None:
@@ -69,25 +93,21 @@ def _homes(executor: Executor, gate: Barrier) -> Homes | None:
     return homes if homes and len(homes) == len(slots) else None
 
 
-def folds_backwards(executor: Executor, gate: Barrier) -> bool:
-    before = gate.features.producer
-    return bool(
-        before and any(slot.value in before.inputs for slot, _ in _homes(executor, gate) or ())
-    )
-
-
 def fold_gates(
-    executor: Executor, gates: Iterable[Barrier], means: dict[Barrier, Tensor]
-) -> list[Value]:
-    """Changes the executor's weights, and returns those that it changed."""
-    written = []
-    for gate in gates:
-        for slot, dim in _homes(executor, gate) or ():
+    executor: Executor, means: Mapping[Barrier, Tensor]
+) -> tuple[list[Value], list[tuple[Node, OutputMap]]]:
+    """Changes the executor's weights. Returns those, and what that does to a layer's outputs."""
+    written, maps = [], list[tuple[Node, OutputMap]]()
+    for gate in executor.cut.gates:
+        homes, before = _homes(executor, gate) or [], gate.features.producer
+        for slot, dim in homes:
             weight = executor.static(slot.value)
             factor = means[gate].view(-1, *[1] * (weight.ndim - 1 - dim))
             slot.add(executor, weight * (factor - 1))
             written.append(slot.stored)
-    return written
+        if before and any(slot.value in before.inputs for slot, _ in homes):
+            maps.append((before, _stretched(gate, means[gate]).mul))
+    return written, maps
 
 
 def gate_mean(gate: Barrier, values: Tensor, features: Tensor) -> Tensor:

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+
+import torch
 
 from ..compiler.analysis import Analysis
 from ..compiler.cost import Choice, CostModel
@@ -19,6 +25,7 @@ from ..compiler.protocols import Emitted, Source
 from ..compiler.report import Latency, Masks, Parity, Quality, Rewrite, Timing
 from ..compiler.samples import Samples
 from ..compiler.search import Ranking
+from ..compiler.settings import Settings
 from ..compiler.timing import time_in_turns
 
 
@@ -33,21 +40,17 @@ class Job:
     legal: dict[Choice, list[int]] = field(default_factory=dict)
     samples: Samples | None = None
     kept: set[Node] = field(default_factory=set)  # the layers that the user wants left whole
-    rewrite_gates: bool = True
-    keep_class: bool = False
-    measure: bool = True
-    seed: int = 0
+    settings: Settings = field(default_factory=Settings)
     progress: Progress = field(default_factory=Progress)
 
     # What the passes leave, in their order.
     statistics: Statistics = field(default_factory=Statistics)
     rankings: dict[Choice, Ranking] = field(default_factory=dict)
     rewrites: list[Rewrite] = field(default_factory=list)
-    folded: Weights = field(default_factory=dict)  # the removed gates' means, without a refit
+    folded: Weights = field(default_factory=dict)  # gates' means and turned heads, unrefitted
     refitted: Weights = field(default_factory=dict)
     quality: Quality | None = None
     emitted: Emitted | None = None
-    model: object = None
     parity: Parity | None = None
     latency: Latency | None = None
     masks: Masks | None = None
@@ -63,6 +66,10 @@ class Job:
     @cached_property
     def chunks(self) -> list[list[Feeds]]:
         return chunked(self.analysis.graph, self.samples.fit) if self.samples else []
+
+    @property
+    def ranking_chunks(self) -> list[list[Feeds]]:
+        return self.chunks[: len(self.chunks) - len(self.weighing_chunks)]
 
     @property
     def weighing_chunks(self) -> list[list[Feeds]]:
@@ -88,10 +95,34 @@ class Job:
             return Latency(
                 name, threads, Timing(before), Timing(after), before / after, predicted=True
             )
-        runs = (
-            partial(target.runner(model), self.source.example) for model in (self.baseline, emitted)
+        dense, small = (
+            partial(run, self.source.example)
+            for run in (self._run_baseline, target.runner(emitted))
         )
-        return time_in_turns(target.name, target.threads, next(runs), next(runs), seconds)
+        return time_in_turns(target.name, target.threads, dense, small, seconds, settles=True)
+
+    @cached_property
+    def _run_baseline(self) -> Callable[[Feeds], object]:
+        assert self.lut.target is not None
+        return self.lut.target.runner(self.baseline)
+
+    def generator(self, offset: int = 0) -> torch.Generator:
+        return torch.Generator(self.settings.device).manual_seed(self.settings.seed + offset)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Counts seconds towards `name`, less those of any stage inside it."""
+        start, before = time.perf_counter(), sum(self.seconds.values())
+        yield
+        spent = time.perf_counter() - start - (sum(self.seconds.values()) - before)
+        self.seconds[name] = self.seconds.get(name, 0) + spent
+
+    def towards(self, goal: Goal) -> Job:
+        """A job that shares this one's calibration."""
+        job = copy(self)
+        job.goal, job.legal = goal, dict(self.legal)
+        job.notes, job.seconds = list(self.notes), dict(self.seconds)
+        return job
 
     @property
     def has_speed_goal(self) -> bool:

@@ -6,13 +6,15 @@ from string import ascii_letters
 
 import numpy as np
 
+from ..compiler.analysis import Analysis
+from ..compiler.graph import Array
 from ..compiler.search import Ranking
 from .job import Job
 
 
-def rank_by_magnitude(job: Job) -> None:
-    """Every weight matrix that holds a unit has an equal say, whatever its scale."""
-    analysis, labels = job.analysis, job.analysis.labels
+def magnitudes(analysis: Analysis) -> Array:
+    """By label. Every weight matrix that holds a unit has an equal say, whatever its scale."""
+    labels = analysis.labels
     scores = np.zeros(labels.count)
     for value in analysis.graph.constants:
         axes = [axis for axis in value.axes() if analysis.shares(axis)]
@@ -26,6 +28,11 @@ def rank_by_magnitude(job: Job) -> None:
                 np.einsum(f"{letters},{letters}->{letters[axis.dim]}", array, array)
             )
             np.add.at(scores, labels.of(axis), energy / (energy.mean() or 1))
+    return scores
+
+
+def rank_by_magnitude(job: Job) -> None:
+    scores = magnitudes(job.analysis)
     for group in job.groups:
         ranked = (cell[np.argsort(scores[cell], kind="stable")] for cell in group.cells)
         order = np.hstack([cell.reshape(group.steps, -1) for cell in ranked])

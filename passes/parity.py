@@ -35,7 +35,7 @@ def check_parity(job: Job) -> None:
 def check_unchanged(job: Job) -> None:
     """For edits that claim to be exact: the outputs are the source's, on fresh noise too."""
     assert job.emitted is not None and job.parity is not None
-    example, random = job.source.example, np.random.default_rng(job.seed)
+    example, random = job.source.example, np.random.default_rng(job.settings.seed)
     noisy = {
         name: (array + random.standard_normal(array.shape)).astype(array.dtype)
         for name, array in example.items()

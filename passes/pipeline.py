@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 
 import torch
 
 from ..compiler.counts import count_macs, count_parameters
 from ..compiler.cut import Cut
-from ..compiler.errors import InputError
+from ..compiler.errors import InputError, first_line
+from ..compiler.goal import Goal
 from ..compiler.report import Change, Latency, Report, Width
-from .calibrate import calibrate
+from .blocks import floor_block_losses, offer_blocks
 from .compact import remove_dead_units
 from .gates import offer_gates
+from .heads import offer_heads
 from .job import Job
-from .magnitude import rank_by_magnitude
 from .masks import account_for_masks
 from .parity import check_executor, check_parity, check_unchanged
 from .quality import judge_quality
+from .rank import rank
 from .refit import refit
-from .rescale import rescale_losses
-from .surgeon import rank_by_surgeon
 from .trims import offer_trims
 from .widths import choose_widths, price_kernels, unreachable
 
@@ -31,18 +31,14 @@ FINAL_SECONDS = 8.0
 MOST_MISSES = 3
 
 
-def rank(job: Job) -> None:
-    (rank_by_surgeon if job.samples else rank_by_magnitude)(job)
-
-
 def emit(job: Job) -> None:
     job.emitted = job.source.emit(job.cut, job.refitted)
-    job.model = job.emitted.model
+    job.emitted.model  # noqa: B018  (a module is built on first use)
 
 
 def measure(job: Job) -> None:
     assert job.emitted is not None
-    if not (job.measure or job.has_speed_goal):
+    if not (job.settings.measure or job.has_speed_goal):
         return
     seconds = FINAL_SECONDS if job.has_speed_goal else 1.0
     try:
@@ -55,15 +51,18 @@ def measure(job: Job) -> None:
 
 PREPARE: Sequence[Pass] = (
     check_executor,
-    offer_gates,
     offer_trims,
+    offer_gates,
+    offer_blocks,
+    offer_heads,
     price_kernels,
-    calibrate,
     rank,
-    rescale_losses,
+    floor_block_losses,
 )
 REWRITE: Sequence[Pass] = (choose_widths, refit, judge_quality)
 FINISH: Sequence[Pass] = (emit, check_parity, measure)
+# These work on the samples, and so on the user's choice of device.
+ON_DEVICE = {offer_heads, rank, refit, judge_quality}
 
 
 def _meets(job: Job, latency: Latency) -> bool:
@@ -72,41 +71,51 @@ def _meets(job: Job, latency: Latency) -> bool:
     return job.goal.margin(latency) >= 1 and (latency.speedup >= 1 or job.cut.is_empty)
 
 
-def compile_job(job: Job) -> Report:
-    assert job.goal is not None
+def compile_jobs(job: Job, goals: Sequence[Goal]) -> Iterator[Job]:
+    """One finished job for each goal. The job's own goal is the hardest of them."""
+    check_device(job.settings.device)
     _run(job, PREPARE)
+    for goal in goals:
+        yield _reach(job.towards(goal))
+
+
+def check_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    except Exception as error:
+        raise InputError(f"cannot use the device '{device}': {first_line(error)}") from error
+
+
+def _reach(job: Job) -> Job:
     while True:
         _run(job, [*REWRITE, *FINISH])
         if not job.has_speed_goal or job.latency is None or _meets(job, job.latency):
-            return _report(job)
+            return job
         job.misses += 1
         if job.misses == MOST_MISSES:
             raise unreachable(job, job.latency)
-        job.notes.clear()
 
 
-def compact_job(job: Job) -> Report:
+def compact_job(job: Job) -> None:
     _run(job, [remove_dead_units, *FINISH, check_unchanged, account_for_masks])
-    return _report(job)
 
 
-def replay_job(job: Job) -> Report:
+def replay_job(job: Job) -> None:
     """For a job whose cut and refitted weights are given."""
     _run(job, FINISH)
-    return _report(job)
 
 
 def _run(job: Job, passes: Sequence[Pass]) -> None:
     # Leaving inference mode switches gradients on, hence the order.
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
         for step in passes:
-            start = time.perf_counter()
-            step(job)
-            spent = time.perf_counter() - start
-            job.seconds[step.__name__] = job.seconds.get(step.__name__, 0) + spent
+            device = torch.device(job.settings.device if step in ON_DEVICE else "cpu")
+            is_current = device == torch.get_default_device()
+            with job.stage(step.__name__), nullcontext() if is_current else device:
+                step(job)
 
 
-def _report(job: Job) -> Report:
+def report(job: Job) -> Report:
     assert job.emitted is not None and job.parity is not None
     whole, cut = Cut(job.analysis), job.cut
     return Report(
@@ -123,6 +132,6 @@ def _report(job: Job) -> Report:
         masks=job.masks,
         rewrites=job.rewrites,
         unknown_ops=job.analysis.unknown_ops,
-        notes=[*job.notes, *job.emitted.notes],
+        notes=list(dict.fromkeys([*job.notes, *job.emitted.notes])),
         seconds=job.seconds,
     )

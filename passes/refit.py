@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from ..compiler.cut import Cut
+from ..compiler.execute.bases import OutputMap
 from ..compiler.execute.executor import Executor, Frame
 from ..compiler.execute.layers import Layer, rows_for, sample_rows
 from ..compiler.execute.ops import product
 from ..compiler.execute.ridge import Ridge
 from ..compiler.execute.writeback import Slot, bias_slot
 from ..compiler.graph import Array, Axis, Node, Value
-from .gates import fold_gates, folds_backwards
+from .gates import fold_gates
+from .heads import turn_heads
 from .job import Job
 
 # What the activations in flight may take. Early layers have large maps and need few samples, so
@@ -29,6 +31,7 @@ CHECKING_CHUNK = 4  # every so many chunks check the ridge
 
 
 def refit(job: Job) -> None:
+    job.refitted = job.folded = {}
     if job.chunks and not job.cut.is_empty:
         job.refitted = _Sweep(job).run()
 
@@ -44,15 +47,18 @@ class _Branch:
 class _Sweep:
     def __init__(self, job: Job) -> None:
         self.job, self.graph = job, job.analysis.graph
-        self.dense = Executor(job.analysis, self.graph.observed)
-        self.pruned = Executor(job.analysis, self.graph.observed, job.cut)
+        self.dense = Executor(job.analysis, self.graph.observed, rough=True)
+        self.pruned = Executor(job.analysis, self.graph.observed, job.cut, rough=True)
         self._position = {node: index for index, node in enumerate(self.dense.nodes)}
         self._frames: list[tuple[Frame, Frame]] = []
-        self._generator = torch.Generator().manual_seed(job.seed)
+        self._generator = job.generator()
+        self._maps: list[tuple[Node, OutputMap]] = []
 
     def run(self) -> dict[Value, Array]:
         job = self.job
-        written = fold_gates(self.pruned, job.cut.gates, job.statistics.gate_means)
+        folded, scalings = fold_gates(self.pruned, job.statistics.gate_means)
+        turned, turns = turn_heads(self.pruned, job.statistics.bases)
+        written, self._maps = folded + turned, scalings + turns
         job.folded = self._compact(written)
         room = self._chunks_that_fit()
         for node, slot in job.progress(self._damaged_layers(), "Refitting"):
@@ -62,7 +68,7 @@ class _Sweep:
         return self._compact(written)
 
     def _compact(self, values: list[Value]) -> dict[Value, Array]:
-        return {v: self.job.cut.take(v, self.pruned.static(v).numpy()) for v in values}
+        return {v: self.job.cut.take(v, self.pruned.static(v).numpy(force=True)) for v in values}
 
     def _damaged_layers(self) -> list[tuple[Node, Slot]]:
         damaged, layers = set[Value](), []
@@ -72,7 +78,10 @@ class _Sweep:
             if node in cut.dropped:
                 continue
             rule = self.job.analysis.rules[node]
-            is_cut = any(cut.kept(axis) is not None for axis in rule.contracted + rule.statistics)
+            is_cut = any(
+                cut.kept(axis) is not None
+                for axis in rule.contracted + rule.paired + rule.statistics
+            )
             is_cut = is_cut or any(value.producer in cut.bypassed for value in node.inputs)
             if is_cut or node in cut.bypassed or damaged.intersection(node.inputs):
                 damaged.update(node.outputs)
@@ -115,19 +124,13 @@ class _Sweep:
         weight = full[outputs][:, columns]
         own_bias = self.pruned.static(node.inputs[2])[outputs] if node.inputs[2:] else 0
         branch, ridge = self._branch(node), Ridge()
-        # A removed gate's mean that went into this layer belongs in its target too.
-        gates = (
-            g for g in cut.gates if g.features is node.output and folds_backwards(self.dense, g)
-        )
-        means = (self.job.statistics.gate_means[gate] for gate in gates)
-        folded = next((mean.view(-1, *[1] * (node.output.rank - 2)) for mean in means), None)
         wanted = rows_for(len(columns)) / len(self._frames)
         for index, (dense, pruned) in enumerate(self._frames):
             self.dense.advance(dense, position + 1)
             self.pruned.advance(pruned, position)
             target = dense.tensors[node.output]
-            if folded is not None:
-                target = target * folded
+            for rewritten, changed in self._maps:
+                target = changed(target) if rewritten is node else target
             if branch:
                 target = target + self._pulled_back(branch, node.output, dense, pruned)
             weights = self.job.statistics.weights_of(
@@ -204,4 +207,4 @@ class _Sweep:
 def _kept(cut: Cut, axis: Axis, taps: int) -> Tensor:
     kept = cut.kept(axis)
     channels = np.arange(axis.size) if kept is None else kept
-    return torch.from_numpy((channels[:, None] * taps + np.arange(taps)).ravel())
+    return torch.as_tensor((channels[:, None] * taps + np.arange(taps)).ravel())

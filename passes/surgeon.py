@@ -2,21 +2,30 @@
 
 A unit's loss is what remains after the others have been refitted to stand in for it, weighed by
 the Fisher information at the reading layer's output, which puts all groups on one scale.
+Another criterion changes the order in which units go, and not how their loss is found.
 """
 
 from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..compiler.criteria import CRITERIA, MAGNITUDE, Criterion, Evidence
+from ..compiler.errors import InputError
 from ..compiler.execute.executor import Executor
 from ..compiler.execute.layers import Layer
-from ..compiler.execute.moments import TrialCut, floored
-from ..compiler.graph import Array
+from ..compiler.execute.moments import Trial, floored, trial_steps
+from ..compiler.execute.ops import product
+from ..compiler.graph import Array, Value
 from ..compiler.groups import Group
 from ..compiler.search import Ranking
 from .job import Job
+from .magnitude import magnitudes
 
 # Units go in about this many rounds. Two that duplicate each other can both go in one round,
 # so rounds are small.
@@ -24,26 +33,43 @@ ROUNDS = 64
 # Ridges, as shares of each column's variance. The second grows as rows get scarce, since a fit
 # to few rows promises repairs that it cannot keep.
 RIDGE, RIDGE_PER_COLUMN_AND_ROW = 0.005, 0.25
-# The share of a group by whose removal its loss curve is later rescaled.
-TRIAL_SHARE = 0.3
 
 
-def rank_by_surgeon(job: Job) -> None:
-    executor, saliency = Executor(job.analysis, ()), _saliency(job)
-    for group in job.progress(job.groups, "Ranking channels"):
-        readers = [
-            _Reader(job, executor, Layer(node), group)
-            for node in group.consumers
-            if node in job.statistics.inputs
-        ]
-        ranking = job.rankings[group] = _eliminate(group, readers, saliency)
+def rank_by_surgeon(job: Job, groups: Sequence[Group]) -> None:
+    executor, statistics = Executor(job.analysis, (), rough=True), job.statistics
+    saliency, criterion = _saliency(job), job.settings.criterion
+    scores = magnitudes(job.analysis) if criterion == MAGNITUDE else None
+    uses = Counter(node for group in groups for node in group.consumers)
+    for group in job.progress(groups, "Ranking channels"):
+        readers = []
+        for node in (node for node in group.consumers if node in statistics.inputs):
+            readers.append(_Reader(job, executor, Layer(node), group))
+            uses[node] -= 1
+            if not uses[node]:
+                del statistics.inputs[node], statistics.gradients[node]
+        if criterion in CRITERIA:
+            scores = sum((reader.scores(CRITERIA[criterion]) for reader in readers), saliency)
+        ranking = job.rankings[group] = _eliminate(group, readers, saliency, scores)
         if job.has_speed_goal and len(readers) == len(group.consumers):
-            steps = max(1, round(group.steps * TRIAL_SHARE))
+            steps, nodes = trial_steps(group.steps), group.consumers
             units = ranking.order[:steps].ravel()
-            changes = {reader.node: reader.change_without(units) for reader in readers}
-            job.statistics.trials[group] = TrialCut(changes, float(ranking.loss[steps]))
-    job.statistics.inputs.clear()
-    job.statistics.gradients.clear()
+            changes = {reader.layer: reader.change_without(units) for reader in readers}
+            sources, seen = [node.output for node in nodes], [node.inputs[0] for node in nodes]
+            statistics.trials[group] = Trial(sources, seen, partial(_effect, changes), steps)
+    statistics.saliency.clear()
+    statistics.first_order.clear()
+
+
+def _effect(
+    changes: Mapping[Layer, tuple[Tensor, Tensor]],
+    tensors: Mapping[Value, Tensor],
+    slopes: Mapping[Value, Tensor],
+) -> Tensor:
+    errors = (
+        layer.apply(tensors[layer.node.inputs[0]], *change) * slopes[layer.node.output]
+        for layer, change in changes.items()
+    )
+    return torch.stack([error.flatten(1).sum(1) for error in errors]).sum(0)
 
 
 def _saliency(job: Job) -> Array:
@@ -51,7 +77,7 @@ def _saliency(job: Job) -> Array:
     labels = job.analysis.labels
     loss = np.zeros(labels.count)
     for axis, saliency in job.statistics.saliency.items():
-        np.add.at(loss, labels.of(axis), saliency.numpy())
+        np.add.at(loss, labels.of(axis), saliency.numpy(force=True))
     return loss
 
 
@@ -60,37 +86,61 @@ class _Reader:
 
     def __init__(self, job: Job, executor: Executor, layer: Layer, group: Group) -> None:
         node, moments = layer.node, job.statistics.inputs[layer.node]
-        labels = np.repeat(
-            job.analysis.labels.of(job.analysis.rules[node].contracted[0]), layer.taps
-        )
+        axis = job.analysis.rules[node].contracted[0]
+        labels = np.repeat(job.analysis.labels.of(axis), layer.taps)
         own = np.flatnonzero(np.isin(labels, group.units))
         by_label = np.argsort(labels[own], kind="stable")
-        self._labels, self._places = labels[own][by_label], torch.from_numpy(by_label)
+        self._labels, self._places = labels[own][by_label], torch.as_tensor(by_label)
 
+        self.layer, self._all_labels, self._mean = layer, labels, moments.mean().float()
+        self._trial_type = torch.bfloat16 if node in executor.rough else torch.float32
+        self._own, self._label_count = own, job.analysis.labels.count
+        self._first_order = job.statistics.first_order.get(axis)
+        self._matrix = layer.matrix(executor.static(node.inputs[1])).float()
+
+        # Columns are scaled to one size, which lets single precision do.
         covariance = moments.scatter(moments.mean()) / moments.count
-        ridge = RIDGE + RIDGE_PER_COLUMN_AND_ROW * layer.columns / moments.count
-        variances = covariance.diagonal()
-        variances += ridge * floored(variances, moments.mean(), 1)
+        self._variances = covariance.diagonal().clone()
+        spread = floored(self._variances, moments.mean(), 1)
+        self._scale = spread.sqrt().float()
+        covariance = covariance.div_(spread.sqrt()).div_(spread.sqrt()[:, None]).float()
+        covariance.diagonal().add_(RIDGE + RIDGE_PER_COLUMN_AND_ROW * layer.columns / moments.count)
         self._whole_inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
         self.inverse = self._whole_inverse[own][:, own]
-        self.node, self._all_labels, self._mean = node, labels, moments.mean()
-        self._matrix = layer.matrix(executor.static(node.inputs[1]))
 
         gradients = job.statistics.gradients[node]
         fisher = gradients.scatter(gradients.origin)
         fisher.diagonal().add_(1e-3 * fisher.diagonal().mean() + 1e-30)
-        weight = self._matrix[:, own].double()
-        self.weight = weight.T @ torch.linalg.cholesky(fisher)
+        root = torch.linalg.cholesky(fisher).float()
+        weight = root[own] if layer.widens else product(self._matrix.T[own], root.T)
+        self.weight = weight * self._scale[own, None]
+
+    def scores(self, criterion: Criterion) -> Array:
+        """By label."""
+        own, taps = self._own, self.layer.taps
+        first = (
+            self._mean * 0
+            if self._first_order is None
+            else self._first_order.repeat_interleave(taps) / taps
+        )
+        curvature = self.weight.square().sum(1) / self._scale[own].square()
+        parts = (self._matrix[:, own], self._mean[own], self._variances[own], curvature, first[own])
+        scores = np.asarray(
+            criterion(Evidence(self.layer.node.name, *(t.numpy(force=True) for t in parts)))
+        )
+        if scores.shape != own.shape or not np.isfinite(scores).all():
+            raise InputError(
+                f"the criterion must give {len(own)} finite scores for {self.layer.node}"
+            )
+        return np.bincount(self._all_labels[own], scores, self._label_count)
 
     def change_without(self, units: Array) -> tuple[Tensor, Tensor]:
         """What removing these units and refitting the rest adds to the matrix and the bias."""
         gone = np.flatnonzero(np.isin(self._all_labels, units))
-        rows = self._whole_inverse[gone]
-        lost = torch.cholesky_solve(
-            self._matrix[:, gone].double().T, torch.linalg.cholesky(rows[:, gone])
-        )
-        change = -lost.T @ rows
-        return change.float(), (-change @ self._mean).float()
+        rows, weight = self._whole_inverse[gone], (self._matrix[:, gone] * self._scale[gone]).T
+        lost = torch.cholesky_solve(weight, torch.linalg.cholesky(rows[:, gone]))
+        change = (product(-lost.T, rows.T) / self._scale).to(self._trial_type)
+        return change, (-change.float() @ self._mean).to(self._trial_type)
 
     def columns(self, units: Array) -> Tensor:
         """One row for each unit of a cell; these all have equally many columns."""
@@ -104,7 +154,7 @@ class _Reader:
         weight = self.weight[columns]
         blocks = self.inverse[columns[:, :, None], columns[:, None, :]]
         solved: Tensor = torch.linalg.solve(blocks, weight @ weight.mT)
-        return (solved.diagonal(0, 1, 2).sum(1) / 2).numpy()
+        return (solved.diagonal(0, 1, 2).sum(1) / 2).numpy(force=True)
 
     def remove(self, units: list[Array]) -> float:
         """Refit the rest, and return the loss."""
@@ -120,7 +170,10 @@ class _Reader:
         return float(lost.square().sum()) / 2
 
 
-def _eliminate(group: Group, readers: list[_Reader], saliency: Array) -> Ranking:
+def _eliminate(
+    group: Group, readers: list[_Reader], saliency: Array, fixed: Array | None
+) -> Ranking:
+    """`fixed` scores, if given, decide the order."""
     steps, remaining = group.steps, list(group.cells)
     per_step = [len(cell) // steps for cell in group.cells]
     order, losses = [], [np.zeros(1)]
@@ -129,7 +182,7 @@ def _eliminate(group: Group, readers: list[_Reader], saliency: Array) -> Ranking
         leaving, estimates = [], np.full(count, 1e-30)
         for index, (units, each) in enumerate(zip(remaining, per_step, strict=True)):
             scores = sum((reader.losses(units) for reader in readers), saliency[units])
-            ranked = np.argsort(scores, kind="stable")
+            ranked = np.argsort(scores if fixed is None else fixed[units], kind="stable")
             leaving.append(units[ranked[: count * each]])
             estimates += scores[ranked[: count * each]].reshape(count, each).sum(1)
             remaining[index] = units[ranked[count * each :]]

@@ -11,4 +11,4 @@ from .job import Job
 def offer_trims(job: Job) -> None:
     """These lose nothing, so the search takes them first."""
     for trim in job.analysis.trims if job.has_speed_goal else ():
-        job.legal[trim], job.rankings[trim] = [0, 1], Ranking(np.zeros((1, 0), int), np.zeros(2))
+        job.legal[trim], job.rankings[trim] = [0, 1], Ranking.of_curve(np.zeros(2))

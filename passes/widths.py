@@ -7,14 +7,12 @@ from fractions import Fraction
 from functools import partial
 from typing import NamedTuple
 
-from ..compiler.barriers import Barrier
 from ..compiler.cost import Choice
-from ..compiler.cut import Cut
+from ..compiler.cut import Cut, Rewritable
 from ..compiler.errors import GoalError
 from ..compiler.groups import Group
 from ..compiler.report import Latency
 from ..compiler.search import rank_rewrites, search_widths
-from ..compiler.tokens import Trim
 from .job import Job
 
 # Timing is noisy, so the search aims this far past the goal, and settles within the slack.
@@ -75,17 +73,24 @@ def _cut(job: Job, steps: dict[Choice, int]) -> Cut:
         for group, kept in steps.items()
         if isinstance(group, Group)
     )
-    gates = (gate for gate, kept in steps.items() if isinstance(gate, Barrier) and not kept)
-    trims = (trim for trim, kept in steps.items() if isinstance(trim, Trim) and not kept)
-    return Cut(job.analysis, removed, gates, trims)
+    rewrites = {choice: kept for choice, kept in steps.items() if not isinstance(choice, Group)}
+    return Cut(job.analysis, removed, rewrites)
 
 
 def _settle(job: Job, choose: Callable[[], dict[Choice, int]]) -> Cut:
     """The cut for a choice of widths, less what the user's class cannot take."""
     while True:
         cut = _cut(job, steps := choose())
-        if not job.keep_class or (emitted := job.source.emit(cut, {})).form != "fx":
+        if job.baseline.form == "onnx" or not (job.settings.keep_class or cut.blocks or cut.heads):
             return cut
+        if (emitted := job.source.emit(cut, {})).form != "fx":
+            return cut
+        if _forgo(job, cut):
+            continue
+        if not job.settings.keep_class:
+            return cut
+        if cut.blocks or cut.heads:
+            emitted = job.source.emit(cut.without([*cut.blocks, *cut.heads]), {})
         obstacles = set(emitted.obstacles())
         narrowed = [group for group in job.groups if steps[group] < group.steps]
         inner = [g for g in narrowed if obstacles.issuperset(g.producers + g.consumers)]
@@ -103,6 +108,18 @@ def _settle(job: Job, choose: Callable[[], dict[Choice, int]]) -> Cut:
         for choice in suspects:
             job.legal[choice] = [choice.steps]
         job.notes.append(f"'{suspects[0].name}' stays whole, to keep the model's class.")
+
+
+def _forgo(job: Job, cut: Cut) -> bool:
+    """Narrower heads and removed blocks are not worth a module's class. Says if they cost it."""
+    heads, blocks = list[Rewritable](cut.heads), list[Rewritable](cut.blocks)
+    for taken in dict.fromkeys(map(tuple, (heads, blocks, heads + blocks))):
+        if taken and job.source.emit(cut.without(taken), {}).form != "fx":
+            kinds = {rewrite.rewrite for rewrite in taken}
+            job.legal |= {c: [c.steps] for c in job.legal if getattr(c, "rewrite", None) in kinds}
+            job.notes.append(f"The model's class cannot take {' or '.join(sorted(kinds))}.")
+            return True
+    return False
 
 
 def _match_streams(
@@ -147,9 +164,7 @@ def _search_and_time(job: Job) -> Cut:
                 break
             share = 0
         cut = _settle(job, partial(search_widths, cost, job.legal, job.rankings, share * whole))
-        repeats = (
-            t for t in trials if (t.cut.removed == cut.removed).all() and t.cut.gates == cut.gates
-        )
+        repeats = (trial for trial in trials if trial.cut.same_as(cut))
         trials.append(next(repeats, None) or _time(job, cut))
         if abs(trials[-1].margin - aim) <= SLACK:
             break

@@ -22,7 +22,7 @@ RULES = [
     (nn.Flatten(), (2, 4, 3), "abc->ad; d=b*c"),
     (nn.LayerNorm(4, elementwise_affine=False), (2, 4), "ab->ab; statistics b"),
     (Formula(lambda m, x: torch.cat([x, x], 1)), (2, 4), "ab,ab->ac; b=c[0:4]; b=c[4:8]"),
-    (Formula(lambda m, x: x @ x.mT), (2, 4, 3), "ab.,a.c->abc; heads a"),
+    (Formula(lambda m, x: x @ x.mT), (2, 4, 3), "abc,acd->abd; paired c; heads a"),
     (Formula(lambda m, x: torch.fft.fftshift(x)), (2, 4), "..->.."),
 ]
 

@@ -15,7 +15,7 @@ import click
 
 from ..compiler.errors import SecateurError
 from .models import load_function, load_named
-from .text import bench_text, printable, profile_text, summary
+from .text import bench_text, frontier_text, printable, profile_text, summary
 
 if TYPE_CHECKING:
     from ..result import Result
@@ -38,6 +38,13 @@ def _parse_shapes(
         except ValueError:
             raise click.BadParameter(f"expected [NAME=]1,3,224,224, not '{text}'") from None
     return shapes
+
+
+def _parse_speedups(
+    context: click.Context, option: click.Parameter, given: str | None
+) -> list[float]:
+    parts = [] if given is None else given.split(",")
+    return sorted({click.FLOAT.convert(p.strip().rstrip("xX"), option, context) for p in parts})
 
 
 model_argument = click.argument("model")
@@ -134,7 +141,13 @@ def _saved(result: Result, output: Path, force: bool) -> Answer:
 @command("compile")
 @model_argument
 @output_option
-@click.option("--speedup", type=float, help="Make the model this many times faster.")
+@click.option(
+    "--speedup",
+    "speedups",
+    metavar="X[,X..]",
+    callback=_parse_speedups,
+    help="Make the model this many times faster. Several give a model each.",
+)
 @click.option("--latency-ms", type=float, help="Make the median latency at most this.")
 @click.option("--ratio", type=float, help="Remove this share of every prunable group.")
 @click.option("--data", type=PATH, help="An .npz with an array of samples for each input.")
@@ -145,6 +158,13 @@ def _saved(result: Result, output: Path, force: bool) -> Answer:
 @click.option("--lut", type=PATH, help="Another device's table; speed is then predicted.")
 @align_option
 @keep_option
+@click.option(
+    "--criterion",
+    help="What orders the units: obs, obd, taylor, activation or magnitude.  [default: obs]",
+)
+@click.option(
+    "--device", default="cpu", show_default=True, help="Where to calibrate and refit, such as cuda."
+)
 @click.option("--keep-gates", is_flag=True, help="Never remove a squeeze-excite gate.")
 @click.option(
     "--keep-class", is_flag=True, help="Make only edits that a torch model's own class can take."
@@ -158,20 +178,42 @@ def _saved(result: Result, output: Path, force: bool) -> Answer:
 )
 @force_option
 def compile_command(
-    model: str, output: Path, data: Path | None, force: bool, **options: Any
+    model: str,
+    output: Path,
+    speedups: list[float],
+    latency_ms: float | None,
+    ratio: float | None,
+    data: Path | None,
+    force: bool,
+    **options: Any,
 ) -> Answer:
     """Prune MODEL to a goal, and write it with its plan."""
-    from ..api import compile
+    from ..api import compile, frontier
     from ..compiler.goal import Goal
     from .data import read_data
 
-    Goal(options["speedup"], options["latency_ms"], options["ratio"]).require_data(data)
-    loaded = load_named(model)
-    _check_output(output, force, loaded.model, data, options["lut"])
-    batches = None if data is None else read_data(data)
+    for speedup in speedups or [None]:
+        Goal(speedup, latency_ms, ratio).require_data(data)
+    loaded, outputs = load_named(model), _frontier_paths(output, speedups)
+    for path in outputs:
+        _check_output(path, force, loaded.model, data, options["lut"])
+    batches = None if data is None else read_data(data, options["seed"])
     example = loaded.example_for(batches, options["input_shapes"])
-    result = compile(loaded.model, example, data=batches, progress=True, **options)
-    return _saved(result, output, force)
+    options |= {"data": batches, "progress": True}
+    if len(speedups) < 2:
+        goal = {"speedup": max(speedups, default=None), "latency_ms": latency_ms, "ratio": ratio}
+        return _saved(compile(loaded.model, example, **goal, **options), output, force)
+    results = frontier(loaded.model, example, speedups=speedups, **options)
+    reports = [_saved(r, path, force)[0] for r, path in zip(results, outputs, strict=True)]
+    text = frontier_text([result.report for result in results], outputs)
+    return {"version": 1, "frontier": reports}, text
+
+
+def _frontier_paths(output: Path, speedups: list[float]) -> list[Path]:
+    if len(speedups) < 2:
+        return [output]
+    suffix = output.suffix if output.suffix.lower() == ".onnx" else ""
+    return [output.parent / f"{output.name.removesuffix(suffix)}-{x:g}x{suffix}" for x in speedups]
 
 
 @command("compact")

@@ -107,7 +107,7 @@ def _changes(report: Report) -> list[str]:
         rows = (
             [
                 r.name,
-                f"{r.before} -> {r.after}" if r.kind == "narrow" else r.kind,
+                f"{r.before} -> {r.after}" if r.kind.startswith("narrow") else r.kind,
                 f"{r.saved_ms:.3f}",
                 f"{r.loss:.1e}",
             ]
@@ -133,6 +133,25 @@ def _totals(report: Report) -> str:
         if not latency.predicted:
             rows.append(["p99 ms", *(f"{t.p99_ms:.4g}" for t in sides), ""])
     return table(rows, ["", "before", "after", ""])
+
+
+def frontier_text(reports: Sequence[Report], paths: Sequence[object]) -> str:
+    rows = [
+        [
+            path,
+            f"{report.speedup:.2f}x",
+            count(report.parameters.after),
+            f"{quality.divergence:.2g}",
+            "" if quality.agreement is None else f"{quality.agreement:.1%}",
+            f"{quality.cosine:.4f}",
+        ]
+        for report, path in zip(reports, paths, strict=True)
+        if (quality := report.quality)
+    ]
+    lines = [_timed_on(latency)] if (latency := reports[0].latency) else []
+    lines += dict.fromkeys(note for report in reports for note in report.notes)
+    headers = ["wrote", "speedup", "parameters", "divergence", "agrees", "cosine"]
+    return table(rows, headers) + "\n\n" + printable("\n".join(lines))
 
 
 def summary(report: Report) -> str:

@@ -10,11 +10,13 @@ from ..graph import Feeds, Graph
 # What the activations of one chunk may take, were all kept for a backward pass.
 CHUNK_BYTES = 2**29
 MOST_ITEMS = 32
+_VIEWS = {"reshape", "slice", "split", "transpose"}
 
 
 def chunked(graph: Graph, items: Sequence[Feeds]) -> list[list[Feeds]]:
     """Each chunk holds items of one shape. Chunks follow the order of their first items."""
-    item_bytes = 4 * sum(v.size for node in graph.nodes for v in node.outputs if v.varies)
+    made = (v for node in graph.nodes if node.op not in _VIEWS for v in node.outputs if v.varies)
+    item_bytes = 4 * sum(value.size for value in made)
     # Several chunks, where there are enough items, let some check a fit made on the others.
     size = max(1, min(CHUNK_BYTES // max(item_bytes, 1), MOST_ITEMS, len(items) // 4))
     chunks: list[list[Feeds]] = []

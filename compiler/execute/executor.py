@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ..analysis import Analysis
+from ..counts import count_macs
 from ..cut import Cut, Weights
 from ..errors import InputError, SecateurError, first_line
 from ..graph import Array, Axis, Node, Value
@@ -29,6 +30,9 @@ Tap = Callable[[Value, Tensor], Tensor]
 _UNBATCHED = {"opaque", "recurrent"}
 _BATCH_FIRST = {"batch_norm", "conv", "linear"}
 _SPANNING = {"normalize", "reduce"}
+# Past this, refitted weights are scattered back at each use, and not held a second time.
+SCATTERED_ELEMENTS = 2**28
+ROUGH_MACS, ROUGH_WEIGHTS = 5e8, 2**15
 
 
 def to_tensor(array: Array) -> Tensor:
@@ -37,7 +41,18 @@ def to_tensor(array: Array) -> Tensor:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+    """On the device that is in use, and in single precision at least."""
+    is_half = tensor.dtype in (torch.float16, torch.bfloat16)
+    return torch.as_tensor(tensor, dtype=torch.float32 if is_half else None)
+
+
+def _rough_layers(analysis: Analysis) -> set[Node]:
+    """Where the processor multiplies bfloat16 natively, that nearly halves the time."""
+    is_native = torch.get_default_device().type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    if not is_native or count_macs(Cut(analysis)) < ROUGH_MACS:
+        return set()
+    layers = (node for node in analysis.graph.nodes if node.op in ("conv", "linear"))
+    return {n for n in layers if n.inputs[1].size >= ROUGH_WEIGHTS and n.output.dtype == "float32"}
 
 
 @dataclass
@@ -57,16 +72,20 @@ class Executor:
         wanted: Iterable[Value],
         cut: Cut | None = None,
         refitted: Weights | None = None,
+        *,
+        rough: bool = False,
     ) -> None:
+        """If `rough`, the large layers of a large model may multiply in bfloat16."""
         self.analysis, self.cut = analysis, cut or Cut(analysis)
         self.wanted = set(wanted)
         needed = analysis.graph.needed_for(self.wanted)
         self.nodes = [node for node in needed if not node.output.static]
+        self.rough = _rough_layers(analysis) if rough else set()
         self._last_use = {v: i for i, node in enumerate(self.nodes) for v in node.operands}
         self._stored: dict[Value, Tensor] = {}
         self._derived: dict[Value, Tensor] = {}
-        for value, compact in (refitted or {}).items():
-            self.store(value, to_tensor(self.cut.put(value, value.array(), compact)))
+        self._refitted = refitted or {}
+        self._keeps = sum(value.size for value in self._refitted) < SCATTERED_ELEMENTS
 
     def lifetimes(self) -> dict[Value, tuple[int, int]]:
         """For each activation, the positions at which it is made and last read."""
@@ -81,9 +100,13 @@ class Executor:
 
     def static(self, value: Value) -> Tensor:
         if value.producer is None:
-            if value not in self._stored:
-                self._stored[value] = to_tensor(value.array())
-            return self._stored[value]
+            if value in self._stored:
+                return self._stored[value]
+            array, compact = value.array(), self._refitted.get(value)
+            tensor = to_tensor(array if compact is None else self.cut.put(value, array, compact))
+            if compact is None or self._keeps:
+                self._stored[value] = tensor
+            return tensor
         if value not in self._derived:
             node = value.producer
             results = self.call(node, [self.static(operand) for operand in node.operands])
@@ -156,7 +179,7 @@ class Executor:
         """For one item, without the item axis."""
         rule, count = self.analysis.rules[node], len(node.inputs)
         inputs, controls = list(operands[:count]), operands[count:]
-        for axis in rule.contracted:
+        for axis in rule.contracted + rule.paired:
             if self.cut.kept(axis) is not None:
                 place = node.inputs.index(axis.value)
                 inputs[place] = self._zero_removed(inputs[place], axis)
@@ -167,17 +190,23 @@ class Executor:
             results = self._call_foreign(node, [*inputs, *controls])
         else:
             attrs = dict(node.attrs)
+            if attrs.pop("scales_by_width", False):
+                attrs["scale"] = self.cut.size(rule.paired[0]) ** -0.5
             if node.attrs_at and not all(value.static for value in node.controls):
                 attrs |= node.attrs_at(*(np.array(control.tolist()) for control in controls))
             if node.op in _SPANNING and any(self.cut.kept(a) is not None for a in rule.statistics):
                 inputs.append(self._only_kept(inputs[0], rule.statistics))
+            if node in self.rough:
+                inputs = [tensor.bfloat16() for tensor in inputs]
             results = OPS[node.op](*inputs, **attrs)
         return tuple(map(_widened, results if isinstance(results, list | tuple) else [results]))
 
     def _call_foreign(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
         assert node.run_numpy is not None
         pairs = zip(node.operands, operands, strict=True)
-        arrays = node.run_numpy(*(t.detach().numpy().astype(v.dtype, copy=False) for v, t in pairs))
+        arrays = node.run_numpy(
+            *(t.numpy(force=True).astype(v.dtype, copy=False) for v, t in pairs)
+        )
         results = [to_tensor(array) for array in arrays]
         if node.computes("Resize") and operands[0].requires_grad and operands[0].ndim > 2:
             # The runtime gives the values, and a plain resize lends them its gradient.
@@ -187,11 +216,11 @@ class Executor:
         return results
 
     def _zero_removed(self, tensor: Tensor, axis: Axis) -> Tensor:
-        kept = torch.from_numpy(~self.cut.removed[self.analysis.labels.of(axis)])
+        kept = torch.as_tensor(~self.cut.gone(axis))
         return torch.where(kept.view(-1, *[1] * (tensor.ndim - 1 - axis.dim)), tensor, 0)
 
     def _only_kept(self, tensor: Tensor, axes: Iterable[Axis]) -> Tensor:
         for axis in axes:
             if (kept := self.cut.kept(axis)) is not None:
-                tensor = tensor.index_select(axis.dim, torch.from_numpy(kept))
+                tensor = tensor.index_select(axis.dim, torch.as_tensor(kept))
         return tensor

@@ -39,7 +39,7 @@ class Gradients:
             Output.of(graph, value) for value in dict.fromkeys(graph.observed + hidden)
         ]
         ends = [value for output in self._outputs for value in (output.value, output.mask) if value]
-        self.executor = Executor(analysis, [*ends, *self._sources, *seen])
+        self.executor = Executor(analysis, [*ends, *self._sources, *seen], rough=True)
 
     def run(self, chunk: Sequence[Feeds]) -> tuple[dict[Value, Tensor], dict[Value, Tensor]]:
         """The tensors, and the gradients."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Node
-from .ops import OPS, pad, window_pads
+from .ops import OPS, pad, product, window_pads
 
 # A covariance costs the square of the width for each row, so wide layers get fewer rows a column.
 FEWEST_ROWS_A_COLUMN, MOST_ROWS_A_COLUMN, PRODUCTS = 12, 64, 2e11
@@ -55,10 +55,15 @@ class Layer:
         return stored.reshape(self.node.inputs[1].shape)
 
     def apply(self, x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-        """The layer's output, had it this matrix and bias."""
-        weight = self.weight(matrix)
-        y: Tensor = OPS[self.node.op](x.flatten(0, 1), weight, bias, **self.node.attrs)
+        """The layer's output, had it this matrix and bias. It is computed in their type."""
+        weight, batch = self.weight(matrix), x.flatten(0, 1).to(matrix.dtype)
+        y: Tensor = OPS[self.node.op](batch, weight, bias, **self.node.attrs)
         return y.reshape(*x.shape[:2], *y.shape[1:])
+
+    @property
+    def widens(self) -> bool:
+        """If so, it is cheaper to work with the gradient at the columns than at the outputs."""
+        return self.outputs > self.columns
 
     def _channels_last(self, y: Tensor) -> Tensor:
         return y.movedim(2, -1) if self.is_conv else y
@@ -68,6 +73,11 @@ class Layer:
         sizes: Tensor = torch.linalg.vector_norm(self._channels_last(gradient).float(), dim=-1)
         weights = sizes.reshape(len(gradient), -1)
         return weights / weights.sum(1, keepdim=True).clamp_min(1e-30)
+
+    def slopes(self, gradient: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
+        """Rows of the gradient at the outputs, or at the columns if the layer `widens`."""
+        rows = self.output_rows(gradient, chosen).float()
+        return product(rows, self.matrix(weight).T.float()) if self.widens else rows
 
     def output_rows(self, y: Tensor, chosen: Tensor) -> Tensor:
         return _pick(self._channels_last(y), y.ndim - 1, chosen)
@@ -89,12 +99,14 @@ class Layer:
 
 def _pick(tensor: Tensor, row_axes: int, chosen: Tensor) -> Tensor:
     """Rows by their flat number, without copying the others."""
-    places = np.unravel_index(chosen.numpy(), tensor.shape[:row_axes])
-    return tensor[tuple(map(torch.from_numpy, places))].flatten(1)
+    places = np.unravel_index(chosen.numpy(force=True), tensor.shape[:row_axes])
+    return tensor[tuple(map(torch.as_tensor, places))].flatten(1)
 
 
-def rows_for(columns: int) -> float:
-    """How many rows estimate a covariance."""
+def rows_for(columns: int, cheaply: bool = False) -> float:
+    """How many rows estimate a covariance; `cheaply`, one that is never inverted."""
+    if cheaply:
+        return FEWEST_ROWS
     affordable = min(PRODUCTS / columns**2, MOST_ROWS_A_COLUMN * columns)
     return max(affordable, FEWEST_ROWS_A_COLUMN * columns, FEWEST_ROWS)
 

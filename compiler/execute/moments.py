@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ..barriers import Barrier
-from ..graph import Axis, Node
-from ..groups import Group
+from ..cost import Choice
+from ..graph import Axis, Node, Value
+from ..heads import HeadWidth
+from .bases import Basis
 from .ops import product
 
 # Rows wait until there are this many, as each product also costs a pass over the sums.
 BLOCK_ROWS = 1024
 # Only the lower triangle is computed, in bands of this many columns.
 BAND = 384
+# The share of a group by whose removal its loss curve is rescaled.
+TRIAL_SHARE = 0.35
 
 
 def floored(spread: Tensor, mean: Tensor, count: int) -> Tensor:
@@ -60,12 +65,22 @@ class Moments:
         return total.addr_(middle, shift).addr_(shift, middle)
 
 
-@dataclass
-class TrialCut:
-    """What removing part of one group adds to each reading layer's matrix and bias."""
+def trial_steps(steps: int) -> int:
+    return max(1, round(steps * TRIAL_SHARE))
 
-    changes: dict[Node, tuple[Tensor, Tensor]]
-    loss: float  # as the ranking expects it
+
+@dataclass
+class Trial:
+    """One real cut, by `steps`.
+
+    `effect` takes the tensors of some items, and their gradients at `sources`. It gives the
+    first-order change of each item's outputs.
+    """
+
+    sources: list[Value]
+    seen: list[Value]
+    effect: Callable[[Mapping[Value, Tensor], Mapping[Value, Tensor]], Tensor]
+    steps: int = 1
 
 
 @dataclass
@@ -73,14 +88,17 @@ class Statistics:
     """What calibration learns about the unpruned model."""
 
     inputs: dict[Node, Moments] = field(default_factory=dict)
-    # Of the gradients at each layer's output, scaled so that their scatter is one item's Fisher.
+    # Of the gradients at each layer's output, or at its columns if those are fewer, scaled so
+    # that their scatter is one item's Fisher information.
     gradients: dict[Node, Moments] = field(default_factory=dict)
     # The loss of zeroing each position, on axes that something other than a plain layer reads.
     saliency: dict[Axis, Tensor] = field(default_factory=dict)
+    first_order: dict[Axis, Tensor] = field(default_factory=dict)  # the same, at plain layers
     # For each layer and calibrated chunk, how much each item's rows matter; 0 for padding.
     row_weights: dict[Node, list[Tensor]] = field(default_factory=dict)
-    trials: dict[Group, TrialCut] = field(default_factory=dict)
+    trials: dict[Choice, Trial] = field(default_factory=dict)
     gate_means: dict[Barrier, Tensor] = field(default_factory=dict)
+    bases: dict[HeadWidth, list[Basis]] = field(default_factory=dict)
 
     def weights_of(self, layer: Node, chunk: int, items: int, rows: int) -> Tensor:
         """A chunk that was not calibrated gets the mean weight of each position."""

@@ -15,9 +15,18 @@ from torch import Tensor
 
 from ..graph import Graph, Value
 
-# Softening lets confident samples count too; a trained model is sure of most calibration data.
-TEMPERATURE = 2.0
+# A trained model is sure of most calibration data. Each row of scores is softened until its top
+# class has no more than this probability, so that every sample counts.
+SUREST, TEMPERATURES = 0.7, (1.0, 1.25, 1.6, 2.0, 3.0, 4.0, 6.0)
+LEADING_CLASSES = 1024
 SQUARED_SHARE_OF_SCORES = 0.02
+
+
+def _temperature(rows: Tensor) -> Tensor:
+    leading = rows.detach().topk(min(rows.shape[-1], LEADING_CLASSES), sorted=False).values
+    options = rows.new_tensor(TEMPERATURES)
+    is_too_sure = (leading / options[:-1, None, None]).softmax(-1).amax(-1) > SUREST
+    return options[is_too_sure.sum(0)][:, None]
 
 
 def _holds_scores(value: Value) -> bool:
@@ -83,7 +92,8 @@ class Output:
         distance = (other - original).square().sum(-1) * self._squared_weight(original) / 2
         if self.kind == "features":
             return distance
-        p, q = ((rows / TEMPERATURE).log_softmax(-1) for rows in (original, other))
+        temperature = _temperature(original)
+        p, q = ((rows / temperature).log_softmax(-1) for rows in (original, other))
         return distance + (p.exp() * (p - q)).sum(-1)
 
     def probe(self, rows: Tensor, generator: torch.Generator) -> Tensor:
@@ -95,6 +105,7 @@ class Output:
         gradient = signs() * self._squared_weight(rows).sqrt()
         if self.kind == "features":
             return gradient
-        p = (rows / TEMPERATURE).softmax(-1)
+        temperature = _temperature(rows)
+        p = (rows / temperature).softmax(-1)
         noise = p.sqrt() * signs()
-        return gradient + (noise - p * noise.sum(-1, keepdim=True)) / TEMPERATURE
+        return gradient + (noise - p * noise.sum(-1, keepdim=True)) / temperature

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .moments import Moments, floored
+from .ops import product
 
 # As shares of each column's variance, strongest first.
 RIDGES = (30.0, 3.0, 0.3, 0.03, 0.003, 0.0003)
@@ -20,7 +21,7 @@ class _Fold:
     def add(self, rows: Tensor, targets: Tensor) -> None:
         self.inputs.add(rows)
         self.target_sum += targets.sum(0)
-        self._cross.addmm_((rows - self.inputs.origin).T, targets)
+        self._cross += product((rows - self.inputs.origin).T, targets.T)
 
     def equations(self, mean: Tensor, target_mean: Tensor) -> tuple[Tensor, Tensor]:
         """The normal equations of rows and targets less those means."""
@@ -61,7 +62,9 @@ class Ridge:
 
         def error(ridge: float) -> float:
             matrix = fitted(ridge).float()
-            return float((matrix * (check_scatter.float() @ matrix - 2 * check_cross)).sum())
+            return float(
+                (matrix * (product(check_scatter.float(), matrix.T) - 2 * check_cross)).sum()
+            )
 
         # The error is close to unimodal in the ridge, so walk downhill from the likeliest one.
         place = 1 + sum(count > len(mean) * rows for rows in (1, 4, 24))

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ...compiler.builder import Unsupported
+from ...compiler.builder import Unsupported, attention_scale
 from ...compiler.graph import Array, Shape, Value
 from .lower_layers import convolve, gemm, scaled, swapped
 from .reader import Lowering, Site
@@ -127,11 +127,11 @@ def _attend(
         _split_heads(site, v, site.attrs[name]) for v, name in zip(operands, counts, strict=True)
     ]
     query, _, value = split
-    scale = site.attrs.get("scale") or query.shape[-1] ** -0.5
+    attrs = attention_scale(query, site.attrs.get("scale") or None)
     shape = (*query.shape[:-1], value.shape[-1])
     inputs = [*split, *([mask] if mask else [])]
     mixed = _swap_middle(
-        site, site.build.step("attention", inputs, shape, scale=scale, causal=bool(causal))
+        site, site.build.step("attention", inputs, shape, causal=bool(causal), **attrs)
     )
     site.finish(
         site.build.step("reshape", [mixed], site.output.shape, sizes=[0, 0, -1], copies_zeros=True)
@@ -186,6 +186,8 @@ def _packed_attention(site: Site) -> None:
     _attend(site, parts, ["num_heads"] * 3, mask, site.attrs.get("unidirectional"))
     if "qkv_hidden_sizes" in site.attrs:
         site.follow_axes("qkv_hidden_sizes", [part.axis(-1) for part in parts])
+    else:  # without that attribute the three must stay equally wide
+        site.build.has_one_head_width = True
 
 
 def _multi_head_attention(site: Site) -> None:
@@ -210,8 +212,8 @@ def _attention(site: Site) -> None:
     site.emit(
         "attention",
         site.tensors(),
-        scale=site.attrs.get("scale", query.shape[-1] ** -0.5),
         causal=causal,
+        **attention_scale(query, site.attrs.get("scale")),
     )
     for name, slot in (("q_num_heads", 0), ("kv_num_heads", 1)):
         if name in site.attrs:

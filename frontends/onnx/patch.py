@@ -58,11 +58,10 @@ class Patch:
         for index, value, part in self.reader.shape_reads:
             if value.constant or cut.shape(value)[part] != value.shape[part]:
                 self._restore_shape(self._nodes[index], value.shape[part], cut.shape(value)[part])
-        for product, features in cut.bypassed.items():
-            _make_identity(self._producers[product.output.name], features.name)
-        for trim in cut.trims:
-            for layer in trim.layers:
-                self._trim(self._producers[layer.output.name], trim)
+        for node, survivor in cut.bypassed.items():
+            _make_identity(self._producers[node.output.name], survivor.name)
+        for layer, trim in cut.trimmed_layers.items():
+            self._trim(self._producers[layer.output.name], trim)
         origins = self._replace_weights(cut.weights(refitted))
         self._assemble(origins)
         stale = {

@@ -79,6 +79,7 @@ class Reader(Builder):
         self.sizes: list[SizeArgument] = []
         self.shape_reads: list[tuple[int, Value, slice]] = []
         self.ragged: set[Value] = set()
+        self.has_one_head_width = False
         # A weight that is normalised by its own statistics must be cut alike in each of its reads.
         self._whole = {n.input[0] for n in model.graph.node if n.op_type.startswith("Reduce")}
         self.read_names = read_names(model.graph.node) | {o.name for o in model.graph.output}
@@ -99,7 +100,7 @@ class Reader(Builder):
                 prefix = "" if proto.domain in ("", "ai.onnx") else f"{proto.domain}."
                 self._lower(Site(self, index, proto, node.attrs), lowerings.get(prefix + node.op))
         outputs = [self.values[o.name] for o in self.model.graph.output if o.name in self.values]
-        graph = Graph(self.inputs, self.nodes, outputs)
+        graph = Graph(self.inputs, self.nodes, outputs, self.has_one_head_width)
         self._name_uses(graph)
         self.arrays = {}
         return graph

@@ -19,7 +19,7 @@ from ...compiler.kernels import Kernel, Operand, Step, is_fused_affine
 from ...compiler.protocols import Emitted
 from ...compiler.timing import milliseconds
 from ..torch.calls import tensors_in
-from ..torch.source import EmittedModule
+from ..torch.emitted import EmittedModule
 from .machine import KERNEL_ROUNDS, machine_fingerprint
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

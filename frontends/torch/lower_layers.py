@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from ...compiler.builder import Unsupported
+from ...compiler.builder import Unsupported, attention_scale
 from ...compiler.cut import follow_sizes
 from ...compiler.graph import Axis, Value
 from .reader import Lowering, Site
@@ -199,9 +199,8 @@ def _softmax(site: Site, fn: str) -> None:
 def _attention(site: Site) -> None:
     if site.arg("dropout_p"):
         raise Unsupported
-    scale = site.arg("scale")
-    scale = site.tensor(0).shape[-1] ** -0.5 if scale is None else scale
-    site.emit("attention", site.tensors(0, 1, 2, 3), scale=scale, causal=site.arg("is_causal"))
+    attrs = attention_scale(site.tensor(0), site.arg("scale"))
+    site.emit("attention", site.tensors(0, 1, 2, 3), causal=site.arg("is_causal"), **attrs)
 
 
 def _recurrent(site: Site) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from ...compiler.cut import Cut
 from .calls import repeatably, tensors_in
+from .capture import is_in_place
 from .copies import like, named_tensors
 from .reader import Reader, argument
 
@@ -24,20 +25,22 @@ def patch_graph(reader: Reader, cut: Cut, contents: Callable[[Tensor], Tensor]) 
     for size in reader.sizes:
         if (new := size.resize(cut)) != size.old:
             _set_size(nodes[size.node.name], size.slot, size.old, new)
-    for product, features in cut.bypassed.items():
-        source = next(n for n, value in reader.values.items() if value is features)
-        nodes[product.output.name].replace_all_uses_with(nodes[source.name])
-    for trim in cut.trims:
-        for node in (nodes[layer.output.name] for layer in trim.layers):
-            with graph.inserting_before(node):
-                token = graph.call_function(torch.narrow, (node.args[0], trim.dim, trim.index, 1))
-            node.update_arg(0, token)
+    for layer, trim in cut.trimmed_layers.items():
+        with graph.inserting_before(node := nodes[layer.output.name]):
+            token = graph.call_function(torch.narrow, (node.args[0], trim.dim, trim.index, 1))
+        node.update_arg(0, token)
+    for bypassed, survivor in cut.bypassed.items():
+        node = nodes[bypassed.output.name]
+        source = next(n for n, value in reader.values.items() if value is survivor)
+        # What follows may write to its input.
+        form = torch.clone if any(map(is_in_place, node.users)) else torch.ops.aten.alias.default
+        node.target, node.args, node.kwargs = form, (nodes[source.name],), {}
     for node in nodes.values():
         is_metadata_check = node.target is torch.ops.aten._assert_tensor_metadata.default
         if is_metadata_check:
             graph.erase_node(node)
         node.meta.pop("val", None)
-    if cut.gates:
+    if cut.bypassed:
         graph.eliminate_dead_code(lambda node: node.op not in ("call_function", "get_attr"))
     patched = fx.GraphModule(reader.captured, graph)
     replacements: dict[int, Tensor] = {}

@@ -86,7 +86,7 @@ class Reader(Builder):
             elif node.op == "call_function":
                 self._lower(node, lowerings, elementwise)
         outputs = [self.values[n] for n in graph.output_node().all_input_nodes if n in self.values]
-        return Graph(inputs, self.nodes, outputs)
+        return Graph(inputs, self.nodes, outputs, has_one_head_width=True)
 
     def nodes_under(self, path: str) -> list[Node]:
         """Those that a module ran, its submodules' included."""

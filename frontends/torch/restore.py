@@ -20,18 +20,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ...compiler.barriers import Barrier
 from ...compiler.cut import Cut
 from ...compiler.errors import first_line
+from .attributes import Attributes, ClassMismatch, Zero, set_attributes
 from .calls import Call, tensors_in
 from .layers import layer_sizes
 from .reader import Reader
-
-# For each module path, the attributes to set. None swaps a submodule for an identity.
-Attributes = dict[str, dict[str, Any]]
-
-# Not an attribute: the axis and index of the one token to which a hook narrows a layer's input.
-ONE_TOKEN = "one token"
 
 MOST_TRIALS = 256  # for one module
 SAMPLED_ELEMENTS = 64
@@ -41,16 +35,6 @@ _WIDTH = re.compile(
     r"^((in|out|mid|num|hidden|embed|inner|attn)_?)?(channels|chs|chans|features|planes|dim)$"
     r"|^(hidden|all_head)_size$"
 )
-
-
-class ClassMismatch(Exception):
-    """The module at `path` cannot be made to compute its part of the compact graph."""
-
-    def __init__(self, path: str, module: nn.Module, cause: str) -> None:
-        super().__init__(
-            f"{type(module).__name__} '{path or 'model'}' cannot take the new sizes: {cause}"
-        )
-        self.path = path
 
 
 class Sightings:
@@ -78,25 +62,6 @@ class Sightings:
         return True
 
 
-def _one_token(dim: int, index: int, _: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-    return args[0].narrow(dim, index, 1)
-
-
-def set_attributes(model: nn.Module, attributes: Attributes) -> nn.Module:
-    for path, values in attributes.items():
-        module = model.get_submodule(path)
-        for name, value in values.items():
-            if name == ONE_TOKEN:
-                module.register_forward_pre_hook(partial(_one_token, *value))
-                continue
-            old = getattr(module, name)
-            if value is None:
-                setattr(module, name, nn.Identity())
-                continue
-            setattr(module, name, type(old)(value) if isinstance(old, list | tuple) else value)
-    return model
-
-
 def _sizes_in(module: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, held in vars(module).items():
         entries = held if type(held) in (list, tuple, torch.Size) else [held]
@@ -108,10 +73,15 @@ class Restorer:
     """`build` makes a fresh copy of the user's model that holds the compact tensors."""
 
     def __init__(
-        self, reader: Reader, cut: Cut, build: Callable[[], nn.Module], seen: Sightings
+        self,
+        reader: Reader,
+        cut: Cut,
+        build: Callable[[], nn.Module],
+        seen: Sightings,
+        swaps: Attributes,
     ) -> None:
         self._reader, self._cut, self._build, self._seen = reader, cut, build, seen
-        self._found: Attributes = defaultdict(dict)
+        self._found: Attributes = defaultdict(dict, swaps)
         self._searched: set[str] = set()
         self._faults: list[ClassMismatch] = []
         self._arguments: dict[str, list[tuple[list[int], list[int]]]] = defaultdict(list)
@@ -120,22 +90,20 @@ class Restorer:
 
     def attributes(self, call: Call, matches: Callable[[list[Tensor]], bool]) -> Attributes:
         """What to set so that `matches` accepts the model's outputs."""
-        for gate in self._cut.gates:
-            parent, _, child = self._gate_path(gate).rpartition(".")
-            self._found[parent][child] = None
         model = set_attributes(self._build().eval(), self._found)
         for path, module in model.named_modules():
             sizes = layer_sizes(module, self._reader.scopes.get(path, []), self._cut)
             self._found[path] |= {k: v for k, v in sizes.items() if v != getattr(module, k)}
             set_attributes(model, {path: sizes})
-            if not sizes or isinstance(module, nn.MultiheadAttention):
-                module.forward = partial(self._watched, path, module, module.forward)
+            if isinstance(module, nn.MultiheadAttention) or not (sizes or isinstance(module, Zero)):
+                vars(module)["forward"] = partial(self._watched, path, module, module.forward)
         with suppress(Exception):  # `_faults` has the cause, and the run below has the last word
             call.run(model)
         needed = {path: values for path, values in self._found.items() if values}
         described = {
             path: self._described(path, part) | needed.get(path, {})
             for path, part in model.named_modules()
+            if not isinstance(part, Zero)
         }
         cause = "its outputs differ"
         for attributes in ({path: values for path, values in described.items() if values}, needed):
@@ -145,16 +113,6 @@ class Restorer:
             except Exception as error:
                 cause = first_line(error)
         raise self._faults[0] if self._faults else ClassMismatch("", model, cause)
-
-    def _gate_path(self, gate: Barrier) -> str:
-        """The submodule that is the gate and nothing else."""
-        scopes = self._reader.scopes
-        path = next(path for path, nodes in scopes.items() if gate.nodes[-1] in nodes)
-        others = (node for node in self._reader.nodes_under(path) if node not in gate.nodes)
-        if not path or any(node.output.varies and not node.computes("Identity") for node in others):
-            module = self._build().get_submodule(path)
-            raise ClassMismatch(path, module, "its gate is not a submodule of its own")
-        return path
 
     def _watched(
         self,

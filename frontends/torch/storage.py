@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import safetensors.torch
 import torch
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, StringConstraints
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ...compiler.analysis import Analysis
 from ...compiler.errors import InputError, first_line
 from ...compiler.plan import Plan, Record, read_record
+from .attributes import set_attributes
 from .calls import Call
 from .copies import copy_with, named_tensors, structure_hash
+from .emitted import EmittedModule
 from .masks import bake_masks
-from .restore import set_attributes
-from .source import EmittedModule, TorchSource
+from .source import TorchSource
 
 PLAN, MODULE, TENSORS = "plan.json", "module.json", "model.safetensors"
+
+
+_Zero = Annotated[str, StringConstraints(pattern=r"^zero \d{1,2}$")]
 
 
 class _Tensor(Record):
@@ -38,8 +42,8 @@ class _Arguments(Record):
 
 class _ModuleFile(Record):
     format: Literal["secateur-module"]
-    version: Literal[1]
-    attributes: dict[str, dict[str, int | list[int] | None]]
+    version: Literal[1, 2]
+    attributes: dict[str, dict[str, int | list[int] | _Zero | None]]
     arguments: _Arguments | None  # only for an FX GraphModule
 
 
@@ -55,7 +59,7 @@ def write_module(emitted: EmittedModule, model: nn.Module, folder: Path) -> None
         structure, attributes = pytree.treespec_dumps(call.structure), {}
         arguments = _Arguments(structure=structure, names=call.names, leaves=leaves)
     record = _ModuleFile(
-        format="secateur-module", version=1, attributes=attributes, arguments=arguments
+        format="secateur-module", version=2, attributes=attributes, arguments=arguments
     )
     (folder / MODULE).write_text(record.model_dump_json(indent=1) + "\n", encoding="utf-8")
     first_names = {

@@ -12,12 +12,12 @@ from ...compiler.cut import Cut
 from ...compiler.errors import SecateurError, first_line
 from ...compiler.execute.executor import to_tensor
 from ...compiler.plan import Plan
+from .attributes import Attributes
 from .calls import Call
 from .capture import capture
 from .copies import Identity, copy_with, identity
 from .layers import layer_sizes
 from .lower import read_graph
-from .restore import Attributes
 
 
 def _for_training(module: nn.Module) -> nn.Module:

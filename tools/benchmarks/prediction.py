@@ -108,7 +108,7 @@ def _row(source: Source, threads: int, variants: int, seconds: float) -> list[st
         *(f"{s:.1f}" for s in build_seconds),
     ]
     if gates := [barrier for barrier in analysis.barriers if barrier.gate]:
-        real, predicted, _ = speedups(Cut(analysis, (), gates), 3)
+        real, predicted, _ = speedups(Cut(analysis, (), dict.fromkeys(gates, 0)), 3)
         return [*row, f"{1 - 1 / predicted:.1%}", f"{1 - 1 / real:.1%}"]
     return [*row, "", ""]
 

@@ -1,0 +1,48 @@
+"""Gives every choice its loss curve, in waves whose statistics fit in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..compiler.execute.layers import Layer
+from ..compiler.groups import Group
+from .calibrate import calibrate
+from .gates import rank_gates
+from .heads import rank_heads
+from .job import Job
+from .magnitude import rank_by_magnitude
+from .rescale import rescale_losses
+from .surgeon import rank_by_surgeon
+
+WAVE_BYTES = 3 * 2**29
+
+
+def rank(job: Job) -> None:
+    if not job.chunks:
+        rank_by_magnitude(job)
+        return
+    for index, groups in enumerate(_waves(job)):
+        with job.stage("calibrate"):
+            calibrate(job, groups, is_first=not index)
+        with job.stage("eliminate"):
+            rank_by_surgeon(job, groups)
+            if not index:
+                rank_gates(job)
+                rank_heads(job)
+        with job.stage("rescale_losses"):
+            rescale_losses(job)
+
+
+def _waves(job: Job) -> Iterator[list[Group]]:
+    """Each costs a pass over the samples, so all but very large models have one."""
+    wave: list[Group] = []
+    layers: set[Layer] = set()
+    for group in job.groups:
+        own = {Layer(node) for node in group.consumers if Layer.fits(node)}
+        held = sum(x.columns**2 + min(x.columns, x.outputs) ** 2 for x in layers | own)
+        if wave and 4 * held > WAVE_BYTES:
+            yield wave
+            wave, layers = [], set()
+        wave.append(group)
+        layers |= own
+    yield wave
