@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -13,10 +15,14 @@ from .compiler.cut import Cut
 from .compiler.errors import InputError
 from .compiler.goal import Goal
 from .compiler.groups import Group
-from .compiler.plan import Bake, Plan
+from .compiler.limits import Limits
+from .compiler.plan import Plan
 from .compiler.progress import Progress
 from .compiler.protocols import Target
+from .compiler.recovery import Recovery
+from .compiler.samples import Data
 from .compiler.settings import Settings
+from .compiler.sparsity import Pattern
 from .compiler.tiles import aligned_steps
 from .frontends.opening import InputShapes, Opened, open_model
 from .latency import Lut
@@ -43,6 +49,15 @@ class Options(TypedDict, total=False):
     keep: str | Sequence[str]
     keep_gates: bool
     keep_class: bool
+    sparsity: str | None
+    quantize: str | None
+    recover: int | Recovery | None
+    max_drop: float | None
+    min_recall: Mapping[int, float]
+    at_least: Mapping[str, float]
+    at_most: Mapping[str, float]
+    evaluate: Callable[[Any], Mapping[str, float]] | None
+    test_data: Any
     measure: bool
     seed: int
     progress: bool
@@ -66,8 +81,8 @@ def compile(
 ) -> Result:
     """Prune a torch module, an `onnx.ModelProto` or an ONNX file to a goal. `model` is not changed.
 
-    Give one of `speedup`, `latency_ms` (both need `data`) and `ratio`. docs/library.md describes
-    every argument.
+    Give one of `speedup`, `latency_ms` and `ratio`, or else a quality gate, `sparsity` or
+    `quantize`. docs/library.md describes every argument.
     """
     return _compile(model, example_inputs, [Goal(speedup, latency_ms, ratio)], **options)[0]
 
@@ -81,33 +96,59 @@ def frontier(
     return _compile(model, example_inputs, [Goal(speedup) for speedup in speedups], **options)
 
 
+def settings_of(
+    sparsity: str | None = None, recover: int | Recovery | None = None, **options: Any
+) -> Settings:
+    """From the options that are no part of the model, the data or the target."""
+    gates = {f.name: options.pop(f.name) for f in fields(Limits) if f.name in options}
+    return Settings(
+        limits=Limits(**gates),
+        pattern=None if sparsity is None else Pattern.parse(sparsity),
+        recovery=Recovery(recover) if isinstance(recover, int) and recover else recover or None,
+        **options,
+    )
+
+
 def _compile(
     model: Any,
     example_inputs: Any,
     goals: list[Goal],
     *,
     data: Any = None,
+    test_data: Any = None,
     input_shapes: InputShapes | None = None,
     target: str | Target = "ort-cpu",
     threads: int = 1,
-    dtype: str = "fp32",
     lut: Lut | str | Path | None = None,
     keep: str | Sequence[str] = (),
     progress: bool = False,
     **others: Any,
 ) -> list[Result]:
-    settings, hardest = Settings(**others), max(goals, key=lambda goal: goal.speedup or 0)
-    hardest.require_data(data)
-    settings.require_data(data)
-    if lut and (target, threads, dtype) != ("ort-cpu", 1, "fp32"):
+    settings = settings_of(**others)
+    goals = [settings.settled(goal, data is not None) for goal in goals]
+    hardest = max(goals, key=lambda goal: goal.speedup or 0)
+    if test_data is not None and not settings.limits:
+        raise InputError("test data serves a quality gate; add one, such as --max-drop")
+    if lut and ((target, threads) != ("ort-cpu", 1) or settings.dtype == "bf16"):
         raise InputError("a latency table fixes the target, threads and dtype; leave those out")
-    table = lut if isinstance(lut, Lut) else Lut.load(lut) if lut else Lut(target, threads, dtype)
+    table = (
+        lut
+        if isinstance(lut, Lut)
+        else Lut.load(lut)
+        if lut
+        else Lut(target, threads, settings.dtype)
+    )
+    if settings.quantize and table.fingerprint["target"].startswith("torch-"):
+        raise InputError("int8 models run on ONNX Runtime; choose an ort- target")
+    if settings.recovery and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("compile in one process, then run `secateur recover` under torchrun")
 
     from .passes.job import Job
     from .passes.pipeline import compile_jobs
 
     start = time.perf_counter()
-    opened = open_model(model, example_inputs, input_shapes, data, settings.seed)
+    batches = None if data is None else Data(data, test_data, settings.seed, settings.demand)
+    opened = open_model(model, example_inputs, input_shapes, batches)
     read = time.perf_counter()
     analysis = Analysis(opened.source.graph)
     kept = _kept_groups(analysis, keep)
@@ -117,14 +158,14 @@ def _compile(
         table,
         Cut(analysis),
         hardest,
-        _legal_steps(analysis, table, settings.align, kept),
+        {} if hardest == Goal() else _legal_steps(analysis, table, settings.align, kept),
         opened.samples,
         kept={node for group in kept for node in group.producers},
         settings=settings,
         progress=Progress(progress),
         seconds={"read": read - start, "analyze": time.perf_counter() - read},
     )
-    return [_result(opened, finished) for finished in compile_jobs(job, goals)]
+    return [result_of(opened, finished) for finished in compile_jobs(job, goals)]
 
 
 def compact(
@@ -147,9 +188,11 @@ def compact(
     opened = open_model(model, example_inputs, input_shapes, bake=True)
     analysis = Analysis(opened.source.graph)
     legal = _legal_steps(analysis, table, align, _kept_groups(analysis, keep))
-    job = Job(opened.source, analysis, table, Cut(analysis), legal=legal, settings=settings)
+    job = Job(
+        opened.source, analysis, table, Cut(analysis), legal=legal, settings=settings, is_baked=True
+    )
     compact_job(job)
-    return _result(opened, job, baked=True)
+    return result_of(opened, job)
 
 
 def apply(
@@ -188,10 +231,12 @@ def apply(
         Lut(target, threads),
         cut,
         refitted=refitted,
+        conversion=plan.conversion,
         settings=Settings(measure=measure),
+        is_baked=plan.bakes,
     )
     replay_job(job)
-    return _result(opened, job, baked=plan.bakes)
+    return result_of(opened, job)
 
 
 def load(folder: str | Path, fresh_model: nn.Module) -> nn.Module:
@@ -212,15 +257,13 @@ def _legal_steps(
     if align is None:
         legal = aligned_steps(analysis, lut)
     else:
-        legal = {g: g.legal_steps([(span, align) for span in g.spans]) for g in analysis.prunable}
+        legal = {g: g.steps_aligned_to(align) for g in analysis.prunable}
     return {group: steps for group, steps in legal.items() if len(steps) > 1 and group not in kept}
 
 
-def _result(opened: Opened, job: Job, baked: bool = False) -> Result:
+def result_of(opened: Opened, job: Job) -> Result:
     from .passes.pipeline import report
 
     assert job.emitted is not None
-    plan = Plan.of(job.cut, job.refitted, opened.source.origin())
-    if baked:
-        plan.edits.insert(0, Bake())
-    return Result(job.emitted.model, plan, report(job), job.emitted, opened.files)
+    made = job.emitted.model, job.plan(), report(job), job.emitted, opened.files
+    return Result(*made, job.analysis, job.lut, job.chosen, job.candidates)

@@ -17,12 +17,12 @@ from .compiler.counts import count_macs
 from .compiler.cut import Cut
 from .compiler.errors import InputError
 from .compiler.graph import Feeds, Node
-from .compiler.kernels import Region, find_regions
 from .compiler.plan import Plan
 from .compiler.progress import Progress
 from .compiler.protocols import Source, Target
 from .compiler.report import Latency
 from .compiler.samples import name_inputs
+from .compiler.sparsity import Pattern
 from .compiler.timing import time_in_turns
 from .frontends.opening import InputShapes, open_model
 from .frontends.targets.registry import find_target
@@ -90,11 +90,16 @@ class Lut(lut.Lut):
         example_inputs: Any = None,
         *,
         input_shapes: InputShapes | None = None,
+        sparsity: str | None = None,
+        quantize: str | None = None,
         progress: bool = False,
     ) -> list[LayerTime]:
         """Measure all that a compile of this model needs, and return its time by layer."""
         analysis = Analysis(open_model(model, example_inputs, input_shapes).source.graph)
-        whole = Cut(analysis)
+        whole, pattern = Cut(analysis), Pattern.parse(sparsity) if sparsity else None
+        cost = CostModel(analysis, self, Progress(progress), pattern)
+        if quantize:  # its speedup is over the source in floats, so a compile needs both
+            cost = CostModel(analysis, self, Progress(progress), pattern, int8=True)
         return [
             LayerTime(
                 price.region.nodes[0].name,
@@ -103,16 +108,8 @@ class Lut(lut.Lut):
                 float(price.at({})),
                 price.region.is_estimated,
             )
-            for price in CostModel(analysis, self, Progress(progress)).prices
+            for price in cost.prices
         ]
-
-    def region_times(self, analysis: Analysis) -> dict[Region, float]:
-        """At the graph's own widths, with nothing interpolated."""
-        regions = find_regions(analysis.graph)
-        kernels = [[region.kernel(lambda value: value.shape)] for region in regions]
-        return {
-            r: time for r, (time,) in zip(regions, self.prices(kernels, Progress()), strict=True)
-        }
 
 
 def _named_nodes(analysis: Analysis, patterns: Sequence[str]) -> set[Node]:
@@ -126,7 +123,7 @@ def _named_nodes(analysis: Analysis, patterns: Sequence[str]) -> set[Node]:
     return found
 
 
-def barrier_costs(analysis: Analysis, table: Lut | None = None) -> list[BarrierCost]:
+def barrier_costs(analysis: Analysis, table: lut.Lut | None = None) -> list[BarrierCost]:
     """Shares of time are measured only if a table is given."""
     whole = Cut(analysis)
     times = table.region_times(analysis) if table and analysis.barriers else {}
@@ -183,12 +180,19 @@ def bench(
 ) -> Latency:
     """Time two models in turns, on the same inputs. `preprocess` makes them in each timed run."""
     runtime = find_target(target, threads, dtype)
+    if dtype != "fp32" and runtime.name.startswith("ort-"):
+        raise InputError(f"{runtime.name} runs a model in its own types; leave out --dtype")
     first = open_model(model, preprocess() if preprocess else example_inputs, input_shapes).source
     names, example = list(first.example), first.example
-    second = first
+    second = None
     if other is not None:
         is_named = isinstance(example_inputs, dict) or len(names) > 1
-        second = open_model(other, example if is_named else tuple(example.values()), None).source
+        try:
+            second = open_model(
+                other, example if is_named else tuple(example.values()), None
+            ).source
+        except InputError as error:
+            raise InputError(f"the second model: {error}") from error
 
     def timed(source: Source) -> Callable[[], object]:
         run = runtime.runner(source.emit(Cut(Analysis(source.graph)), {}))
@@ -203,6 +207,6 @@ def bench(
 
         return lambda: run(prepared())
 
-    return time_in_turns(
-        runtime.name, runtime.threads, timed(first), timed(second), seconds, BENCH_TURNS
-    )
+    before = timed(first)
+    after = timed(second) if second else before
+    return time_in_turns(runtime.name, runtime.threads, before, after, seconds, BENCH_TURNS)

@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from .compiler.analysis import Analysis
+from .compiler.candidates import MANIFEST, PLAN, Candidate
 from .compiler.errors import InputError
 from .compiler.files import staged
-from .compiler.plan import Plan
+from .compiler.lut import Lut
+from .compiler.plan import Plan, tensors_path
 from .compiler.protocols import Emitted
 from .compiler.report import Report
 from .frontends.onnx.storage import write_model
@@ -31,7 +34,7 @@ def output_files(path: Path, is_onnx: bool) -> list[Path]:
         raise InputError(f"an ONNX model is saved to a name that ends in .onnx, not {path}")
     if path.suffix.lower() in (".pt", ".pth", ".pt2", ".safetensors"):
         raise InputError(f"a module is saved as NAME.onnx or as a folder, not as {path}")
-    return [path / "plan.json"] if path.is_dir() else [path]
+    return [path / PLAN] if path.is_dir() else [path]
 
 
 @dataclass
@@ -43,20 +46,37 @@ class Result:
     report: Report
     _emitted: Emitted = field(repr=False)
     _input_files: Sequence[Path] = field(repr=False)
+    analysis: Analysis = field(repr=False)  # of the source
+    lut: Lut = field(repr=False)
+    # Under quality gates: the candidate that this is, and all that were tried.
+    chosen: Candidate | None = field(default=None, repr=False)
+    candidates: Sequence[Candidate] = field(default=(), repr=False)
 
     def save(self, path: str | Path, *, force: bool = False) -> list[Path]:
         """Write `NAME.onnx` with its plan, or a module as a folder for `secateur.load`."""
         path, is_onnx = Path(path), self.report.form == "onnx"
         module = cast("EmittedModule", self._emitted)
         if plan_path(path) in output_files(path, is_onnx):
-            with staged(path.parent, force, self._input_files) as scratch:
+            plan, manifest = plan_path(path), path.with_suffix(f".{MANIFEST}")
+            writing = staged(path.parent, force, self._input_files)
+        else:
+            plan, manifest = path / PLAN, path / MANIFEST
+            writing = staged(path, force, create=True)
+        replaces = plan.exists()
+        with writing as scratch:
+            if plan == plan_path(path):
                 write_model(self.model if is_onnx else module.current_onnx(), scratch / path.name)
-                self.plan.write(plan_path(scratch / path.name))
-                return [path.parent / file.name for file in sorted(scratch.iterdir())]
+            else:
+                from .frontends.torch.storage import write_module
 
-        from .frontends.torch.storage import PLAN, write_module
-
-        with staged(path, force, create=True) as scratch:
-            write_module(module, self.model, scratch)
-            self.plan.write(scratch / PLAN)
-            return [path / file.name for file in sorted(scratch.iterdir())]
+                write_module(module, self.model, scratch)
+            self.plan.write(scratch / plan.name)
+            if self.chosen:
+                (scratch / manifest.name).write_text(
+                    self.chosen.manifest.model_dump_json(indent=1), "utf-8"
+                )
+            written = [plan.parent / file.name for file in sorted(scratch.iterdir())]
+        # These would describe the model that was replaced.
+        for stale in {tensors_path(plan), manifest} - set(written) if replaces else ():
+            stale.unlink(missing_ok=True)
+        return written

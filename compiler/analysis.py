@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
@@ -12,12 +14,21 @@ import numpy as np
 from .barriers import Barrier, find_barriers
 from .blocks import Block, find_blocks
 from .couplings import COUPLINGS
+from .custom import custom_rule, has_custom_rule, lacks_rule
 from .errors import InputError
-from .graph import Axis, Graph, Node
+from .graph import Axis, Graph, Node, Value
 from .groups import Group, find_groups
 from .heads import HeadWidth, find_head_widths
 from .labels import FREE, Labels
 from .tokens import Trim, find_trims
+
+
+class Slice(NamedTuple):
+    """`positions[i]` lists where a group's i-th unit lies along one axis of a stored tensor."""
+
+    tensor: str
+    axis: int
+    positions: list[list[int]]
 
 
 def is_named(name: str, pattern: str) -> bool:
@@ -31,7 +42,9 @@ class Analysis:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.rules = {node: COUPLINGS[node.op](node) for node in graph.nodes}
+        self.rules = {
+            n: (custom_rule if has_custom_rule(n) else COUPLINGS[n.op])(n) for n in graph.nodes
+        }
         self.labels = Labels(graph, self.rules)
         self.groups = find_groups(graph, self.rules, self.labels)
         self.prunable = [group for group in self.groups if not group.pin]
@@ -50,6 +63,10 @@ class Analysis:
             pairs = zip(owners.tolist(), counts.tolist(), strict=True)
             self._shares[kind] = {self.prunable[owner]: n for owner, n in pairs if owner >= 0}
         return self._shares[kind]
+
+    @cached_property
+    def stored(self) -> dict[str, Value]:
+        return {value.name: value for value in self.graph.constants}
 
     @cached_property
     def barriers(self) -> list[Barrier]:
@@ -88,7 +105,7 @@ class Analysis:
     def unknown_ops(self) -> list[str]:
         """The ops without a rule that pin some group."""
         nodes = (group.pin.node for group in self.groups if group.pin)
-        return sorted({node.source_op for node in nodes if node and node.op == "opaque"})
+        return sorted({node.source_op for node in nodes if node and lacks_rule(node)})
 
     def matching(self, pattern: str) -> list[Group]:
         """The groups that a glob names: directly, or by a producer, its weights or its parent."""
@@ -108,7 +125,7 @@ class Analysis:
         """Axes, joined by edges whose `cause` is the node that ties them."""
         ties = nx.Graph()
         for node, rule in self.rules.items():
-            ties.add_nodes_from(rule.produced)
+            ties.add_nodes_from(rule.produced + rule.contracted)
             ties.add_edges_from(rule.same, cause=node)
             ties.add_edges_from(((part, whole) for part, whole, _ in rule.segments), cause=node)
             for whole, factors in rule.products:
@@ -116,6 +133,55 @@ class Analysis:
                     ((whole, f) for f in factors if not isinstance(f, int)), cause=node
                 )
         return ties
+
+    def slices(self, group: Group) -> list[Slice]:
+        """Where a group's units lie in the stored tensors."""
+        place, found = np.full(self.labels.count, -1), []
+        place[group.units] = np.arange(group.width)
+        for axis in (axis for value in self.graph.constants for axis in value.axes()):
+            if (owners := place[self.labels.of(axis)]).max(initial=-1) >= 0:
+                positions = np.argsort(owners, kind="stable")[np.count_nonzero(owners < 0) :]
+                by_unit = np.split(
+                    positions, np.cumsum(np.bincount(owners[positions], minlength=group.width))[:-1]
+                )
+                found.append(Slice(axis.value.name, axis.dim, [own.tolist() for own in by_unit]))
+        return found
+
+    def group_graph(self) -> nx.DiGraph:
+        """Groups by name. An edge lists the layers that read one group and produce the other."""
+        graph, made = nx.DiGraph(), defaultdict(list)
+        for group in self.groups:
+            graph.add_node(
+                group.name, kind=group.kind, width=group.width, pinned_by=group.pinned_by
+            )
+            for node in group.producers:
+                made[node].append(group.name)
+        for group in self.groups:
+            for node, other in [(n, name) for n in group.consumers for name in made[n]]:
+                layers = graph.get_edge_data(group.name, other, {"layers": []})["layers"]
+                graph.add_edge(group.name, other, layers=[*layers, node.name])
+        return graph
+
+    def between(self, first: str, second: str) -> Sequence[Node]:
+        """The ops that tie channels of two layers together, or none if nothing does."""
+        ends = []
+        for pattern in (first, second):
+            rules = ((n, r) for n, r in self.rules.items() if is_named(n.name, pattern))
+            ends.append({a: n for n, r in rules for a in r.produced + r.contracted})
+            if not ends[-1]:
+                raise InputError(f"'{pattern}' matches no layer")
+        ties = self.dependency_graph
+        paths = nx.multi_source_dijkstra_path(ties, list(ends[0]))
+        shared = (
+            path
+            for axis in ends[1]
+            if (path := paths.get(axis))
+            and np.isin(self.labels.of(path[0]), self.labels.of(axis)).any()
+        )
+        if (path := min(shared, key=len, default=None)) is None:
+            return []
+        causes = [ties.edges[edge]["cause"] for edge in nx.utils.pairwise(path)]
+        return list(dict.fromkeys([ends[0][path[0]], *causes, ends[1][path[-1]]]))
 
     def why(self, group: Group) -> Sequence[Node]:
         """The ops from a group's first layer to what pins it, or else to its last reader."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from fractions import Fraction
+from functools import partial
 from itertools import product
 from math import ceil, prod
 
@@ -18,9 +20,10 @@ from .cut import Cut, Rewritable
 from .graph import Array, Axis, Node, Shape, Value
 from .groups import Group
 from .heads import HeadWidth
-from .kernels import Kernel, Region, find_regions
+from .kernels import Kernel, Region, find_regions, in_int8, with_sparsity
 from .lut import Lut
 from .progress import Progress
+from .sparsity import Pattern, SparseLayer
 from .tiles import aligned_steps
 from .tokens import Trim
 
@@ -66,6 +69,9 @@ class Price:
         self.stairs = [self._points(mix, self._every_step(mix)) for mix in self.mixes]
         self._table: Array = np.zeros(())
         self._cliffs: list[tuple[int, Array, Array]] = []
+        self.styles: list[Callable[[Kernel], Kernel]] = []
+        self.sparse: Price | None = None  # the same region with a pattern of zeros
+        self.sparse_choice: SparseLayer | None = None
         self.switches: list[Barrier | Block | Trim] = []  # with any of these it goes altogether
         self._factors = [
             [[(choice, float(part)) for choice, part in factor] for factor in own if factor]
@@ -76,7 +82,7 @@ class Price:
     @property
     def choices(self) -> set[Choice]:
         widths = (choice for own in self._factors for terms in own for choice, _ in terms)
-        return {*widths, *self.switches}
+        return {*widths, *self.switches, *filter(None, [self.sparse_choice])}
 
     def _mix(self, shares: Iterable[tuple[Group | HeadWidth, int]], axis: Axis) -> Mix:
         return frozenset(
@@ -107,6 +113,12 @@ class Price:
         stairs = [whole | {mix: scale} for mix, scales in pairs for scale in scales]
         return [self._kernel(scale) for scale in grid + stairs]
 
+    def styled(self, style: Callable[[Kernel], Kernel]) -> Price:
+        """The same region, as yet unmeasured, with other kernels."""
+        other = copy(self)
+        other.styles, other._cliffs = [*self.styles, style], []
+        return other
+
     def take_times(self, times: Sequence[float]) -> None:
         """Those of `kernels`, in their order."""
         shape = [len(points) for points in self.grid]
@@ -127,7 +139,10 @@ class Price:
         def shape_of(value: Value) -> Shape:
             return tuple(round(axis.size * factors.get(axis, 1)) for axis in value.axes())
 
-        return self.region.kernel(shape_of)
+        kernel = self.region.kernel(shape_of)
+        for style in self.styles:
+            kernel = style(kernel)
+        return kernel
 
     def _on_grid(self, scales: Sequence[float | Array]) -> Array:
         """Multilinear interpolation."""
@@ -151,13 +166,23 @@ class Price:
                 time = time * np.minimum(scale / knots[0], 1)
         for index, steps, ratios in self._cliffs:
             time = time * np.interp(scales[index], steps, ratios)
+        if self.sparse and self.sparse_choice:
+            dense = kept.get(self.sparse_choice, 1)
+            time = time * dense + self.sparse.at(kept) * (1 - dense)
         return np.asarray(time * prod(kept.get(switch, 1) for switch in self.switches))
 
 
 class CostModel:
     """What it measures depends on the model and the target alone, so one table serves any goal."""
 
-    def __init__(self, analysis: Analysis, lut: Lut, progress: Progress) -> None:
+    def __init__(
+        self,
+        analysis: Analysis,
+        lut: Lut,
+        progress: Progress,
+        pattern: Pattern | None = None,
+        int8: bool = False,
+    ) -> None:
         self._groups = aligned_steps(analysis, lut)
         aligned: dict[Group | HeadWidth, list[int]] = {
             w: w.legal_steps for w in analysis.head_widths
@@ -167,21 +192,43 @@ class CostModel:
         for region in find_regions(analysis.graph):
             price = Price(region, analysis, aligned)
             # A stored table may lack the widths inside heads.
-            if lut.target is None and not lut.can_price(price.kernels()):
+            if lut.target is None and not int8 and not lut.can_price(price.kernels()):
                 price = Price(region, analysis, aligned, inside_heads=False)
-            self.prices.append(price)
-        times = lut.prices([price.kernels() for price in self.prices], progress)
+            self.prices.append(price.styled(in_int8) if int8 else price)
+        self._layers = {price.region.nodes[0]: price for price in self.prices}
+        for node, price in self._layers.items():
+            if pattern and node.op in ("conv", "linear") and lut.runs_sparse(pattern.name, node.op):
+                sparse = price.styled(partial(with_sparsity, pattern.name))
+                price.sparse = sparse if lut.can_price(sparse.kernels()) else None
+        measured = self.prices + [price.sparse for price in self.prices if price.sparse]
+        times = lut.prices([price.kernels() for price in measured], progress)
+        for price, own in zip(measured, times, strict=True):
+            price.take_times(own)
         gates: list[Barrier | Block | Trim] = [b for b in analysis.barriers if b.gate]
         switches: dict[Node, list[Barrier | Block | Trim]] = defaultdict(list)
         for switch in gates + analysis.trims + analysis.blocks:
             for node in switch.layers if isinstance(switch, Trim) else switch.nodes:
                 switches[node].append(switch)
         self.touching: dict[Choice, list[Price]] = defaultdict(list)
-        for price, measured in zip(self.prices, times, strict=True):
-            price.take_times(measured)
+        for price in self.prices:
             price.switches = switches[price.region.nodes[0]]
             for choice in price.choices:
                 self.touching[choice].append(price)
+
+    def offer(self, layer: SparseLayer) -> None:
+        """Make a layer's pattern a choice, if the target has a sparse path for it."""
+        if (price := self._layers.get(layer.node)) and price.sparse:
+            price.sparse_choice = layer
+            self.touching[layer].append(price)
+
+    def sparse_gain(self, layer: Node, cut: Cut) -> float | None:
+        """A layer's speed with the pattern over its dense speed, at a cut's widths."""
+        if not (price := self._layers.get(layer)) or not price.sparse:
+            return None
+        widths: Shares = {
+            c: kept for c, kept in self.shares(cut).items() if isinstance(c, Group | HeadWidth)
+        }
+        return float(price.at(widths) / price.sparse.at(widths))
 
     def share(self, choice: Choice, steps: int | Array) -> float | Array:
         """What keeping that many steps costs as: a tile that is begun counts in full."""

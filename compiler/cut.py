@@ -13,29 +13,36 @@ from .blocks import Block
 from .graph import Array, Axis, Node, Shape, Value
 from .groups import Group
 from .heads import HeadWidth
+from .sparsity import Pattern, SparseLayer
 from .tokens import Trim
 
 Weights = Mapping[Value, Array]
 
 # Each has a `name`, a kind of `rewrite`, and `steps` of which it may keep fewer.
-Rewritable = Barrier | Block | HeadWidth | Trim
+Rewritable = Barrier | Block | HeadWidth | SparseLayer | Trim
 
 
 class Cut:
-    """`rewrites` gives the steps that each keeps: none, or for heads their new width."""
+    """`rewrites` gives the steps that each keeps: none, or for heads their new width.
+
+    `order` gives for each label the unit that takes its place, from the same cell.
+    """
 
     def __init__(
         self,
         analysis: Analysis,
         removed: Iterable[Array] = (),
         rewrites: Mapping[Rewritable, int] | None = None,
+        order: Array | None = None,
     ) -> None:
         self.analysis = analysis
+        self.order = order if order is not None and (np.diff(order) != 1).any() else None
         self.rewrites = {r: kept for r, kept in (rewrites or {}).items() if kept < r.steps}
         self.gates = [r for r in self.rewrites if isinstance(r, Barrier)]
         self.blocks = [r for r in self.rewrites if isinstance(r, Block)]
         self.trims = [r for r in self.rewrites if isinstance(r, Trim)]
         self.heads = {r: kept for r, kept in self.rewrites.items() if isinstance(r, HeadWidth)}
+        self.sparse = {r.node: r.pattern for r in self.rewrites if isinstance(r, SparseLayer)}
         self.trimmed = {node.output: trim for trim in self.trims for node in trim.nodes}
         # The last node of a gate or a block stands for one of its inputs; the rest is dropped.
         self.dropped = {node for r in self.gates + self.blocks for node in r.nodes[:-1]}
@@ -52,7 +59,11 @@ class Cut:
 
     @property
     def is_empty(self) -> bool:
-        return not self.rewrites and not self.removed.any()
+        return not self.changes_sizes and not self.sparse and self.order is None
+
+    @property
+    def changes_sizes(self) -> bool:
+        return len(self.rewrites) > len(self.sparse) or bool(self.removed.any())
 
     @property
     def trimmed_layers(self) -> dict[Node, Trim]:
@@ -63,7 +74,29 @@ class Cut:
 
     def without(self, rewrites: Collection[Rewritable]) -> Cut:
         rest = {r: kept for r, kept in self.rewrites.items() if r not in rewrites}
-        return Cut(self.analysis, [np.flatnonzero(self.removed)], rest)
+        return Cut(self.analysis, [np.flatnonzero(self.removed)], rest, self.order)
+
+    def including(self, rewrites: Mapping[Rewritable, int]) -> Cut:
+        more = {**self.rewrites, **rewrites}
+        return Cut(self.analysis, [np.flatnonzero(self.removed)], more, self.order)
+
+    def permuted(self, order: Array) -> Cut:
+        return Cut(self.analysis, [np.flatnonzero(self.removed)], self.rewrites, order)
+
+    @property
+    def pattern(self) -> Pattern | None:
+        return next(iter(self.sparse.values()), None)
+
+    def sources(self, axis: Axis) -> Array:
+        """For each position, that whose contents move there. A unit's own keep their order."""
+        labels = self.analysis.labels.of(axis)
+        if self.order is None:
+            return np.arange(len(labels))
+        by_label = np.argsort(labels, kind="stable")
+        ascending, sources = labels[by_label], np.empty_like(by_label)
+        occurrence = np.arange(len(labels)) - np.searchsorted(ascending, ascending)
+        sources[by_label] = by_label[np.searchsorted(ascending, self.order[ascending]) + occurrence]
+        return sources
 
     def gone(self, axis: Axis) -> Array:
         """Marks the positions of an axis that are removed."""
@@ -71,14 +104,14 @@ class Cut:
         return gone | self._narrowed[self.analysis.head_labels.of(axis)] if self.heads else gone
 
     def kept(self, axis: Axis) -> Array | None:
-        """The positions of an axis that stay, or None if all do."""
+        """The positions of an axis that stay, in their new order, or None if nothing changes."""
         labels = self.analysis.labels
         if not labels.knows(axis.value):
             return None
         kind = labels.kind(axis)
         if kind not in self._kept:
-            gone = self.gone(axis)
-            self._kept[kind] = np.flatnonzero(~gone) if gone.any() else None
+            kept = self.sources(axis)[~self.gone(axis)]
+            self._kept[kind] = kept if len(kept) < axis.size or (np.diff(kept) < 0).any() else None
         return self._kept[kind]
 
     def size(self, axis: Axis) -> int:
@@ -87,7 +120,7 @@ class Cut:
     def offset(self, axis: Axis, position: int) -> int:
         """Where a boundary before `position` lies afterwards."""
         kept = self.kept(axis)
-        return position if kept is None else int(np.searchsorted(kept, position))
+        return position if kept is None else int(np.count_nonzero(kept < position))
 
     def shape(self, value: Value) -> Shape:
         sizes = [self.size(axis) for axis in value.axes()]
@@ -96,7 +129,8 @@ class Cut:
         return tuple(sizes)
 
     def changes(self, value: Value) -> bool:
-        return self.shape(value) != value.shape
+        bands = self.analysis.banded.get(value)
+        return any(self.kept(a) is not None for a in value.axes() + ([bands.axis] if bands else []))
 
     def width(self, group: Group) -> int:
         return int((~self.removed[group.units]).sum())

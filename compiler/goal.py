@@ -1,4 +1,4 @@
-"""What the user asks of a compile."""
+"""What the user asks of a compile's widths."""
 
 from __future__ import annotations
 
@@ -11,17 +11,18 @@ from .report import Latency
 
 @dataclass(frozen=True)
 class Goal:
+    """With none of these, no width changes."""
+
     speedup: float | None = None
     latency_ms: float | None = None
     ratio: float | None = None
+    share: float | None = None  # of the time, by the table alone, while quality gates are searched
 
     def __post_init__(self) -> None:
-        given = [
-            value for value in (self.speedup, self.latency_ms, self.ratio) if value is not None
-        ]
-        if len(given) != 1:
-            raise InputError("give exactly one goal: --speedup, --latency-ms or --ratio")
-        if not isfinite(given[0]):
+        given = [n for n in (self.speedup, self.latency_ms, self.ratio) if n is not None]
+        if len(given) > 1:
+            raise InputError("give exactly one goal of --speedup, --latency-ms and --ratio")
+        if given and not isfinite(given[0]):
             raise InputError(f"the goal must be a finite number, not {given[0]}")
         if self.speedup is not None and self.speedup <= 1:
             raise InputError(f"the speedup must be above 1, not {self.speedup}")
@@ -32,13 +33,14 @@ class Goal:
                 f"the ratio is the share to remove, from 0 to below 1, not {self.ratio}"
             )
 
-    def require_data(self, data: object) -> None:
-        if data is None and self.ratio is None:
-            raise InputError(
-                "a speed goal needs calibration samples, or the model would lose its accuracy: "
-                "pass --data FILE.npz (data= in Python) with a few hundred real inputs, "
-                "or use --ratio to slice by weight magnitude and fine-tune afterwards"
-            )
+    @property
+    def is_promise(self) -> bool:
+        """Whether a measurement has to confirm it."""
+        return bool(self.speedup or self.latency_ms)
+
+    @property
+    def is_about_time(self) -> bool:
+        return self.is_promise or self.share is not None
 
     def margin(self, latency: Latency) -> float:
         """How many times faster than required; at least 1 if the goal is met."""
@@ -47,4 +49,4 @@ class Goal:
         return latency.speedup / (self.speedup or 1)
 
     def __str__(self) -> str:
-        return f"{self.latency_ms:g} ms" if self.latency_ms else f"{self.speedup:g}x"
+        return f"{self.latency_ms:g} ms" if self.latency_ms else f"{self.speedup or 1:g}x"

@@ -11,10 +11,22 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from .errors import InputError
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 Feeds = dict[str, Array]
 Attrs = Mapping[str, Any]
+
+MOST_ELEMENTS = 2**30  # of one input or activation
+
+
+def check_size(name: str, shape: Sequence[int]) -> None:
+    if prod(shape) > MOST_ELEMENTS:
+        raise InputError(
+            f"the tensor '{name}' of shape {list(shape)} has over {MOST_ELEMENTS:,} elements, "
+            "which is the limit"
+        )
 
 
 @dataclass(eq=False)

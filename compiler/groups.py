@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import gcd
 
@@ -67,6 +67,13 @@ class Group:
             if all(span * kept // steps % tile == 0 for span, tile in tiles)
         ]
         return [*aligned, steps]
+
+    def steps_aligned_to(self, multiple: int) -> list[int]:
+        return self.legal_steps([(span, multiple) for span in self.spans])
+
+    def steps_at(self, ratio: float, legal: Sequence[int]) -> int:
+        """What stays when that share is removed, rounded up."""
+        return next(kept for kept in legal if kept >= (1 - ratio) * self.steps - 1e-9)
 
     def __repr__(self) -> str:
         pinned = f", pinned: {self.pinned_by}" if self.pin else ""

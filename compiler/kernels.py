@@ -40,6 +40,20 @@ class Step(NamedTuple):
 Kernel = tuple[Step, ...]
 
 
+def _starts_with_layer(kernel: Kernel) -> bool:
+    weight = kernel[0].operands[1] if kernel[0].op in ("conv", "linear") else None
+    return isinstance(weight, Operand) and weight.origin == "constant"
+
+
+def in_int8(kernel: Kernel) -> Kernel:
+    """Its layer is quantised; any other kernel is priced as it is."""
+    return (kernel[0]._replace(dtype="int8"), *kernel[1:]) if _starts_with_layer(kernel) else kernel
+
+
+def with_sparsity(pattern: str, kernel: Kernel) -> Kernel:
+    return (kernel[0]._replace(attrs=(*kernel[0].attrs, ("sparsity", pattern))), *kernel[1:])
+
+
 def is_fused_affine(kernel: Kernel, index: int) -> bool:
     """Whether a step is the scale or the shift that a norm before it applies itself."""
     step = kernel[index]

@@ -14,6 +14,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from .custom import lacks_rule
 from .graph import Array, Axis, Graph, Node, Value
 from .rules import Product, Rule
 
@@ -118,7 +119,7 @@ class Labels:
             for axis in value.axes()
         ]
         for node, rule in rules.items():
-            reason = f"no rule for {node}" if node.op == "opaque" else f"fixed by {node}"
+            reason = f"no rule for {node}" if lacks_rule(node) else f"fixed by {node}"
             fixed = rule.pinned(node) + (rule.heads if inside_heads else rule.paired)
             pins += [Pin(reason, axis, node) for axis in fixed if axis.size > 1]
             # An axis of one may be broadcast, so it is tied to nothing and has to stay.

@@ -9,19 +9,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import prod
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
-from pydantic import PositiveFloat
+from pydantic import Field
 
+from .analysis import Analysis
 from .errors import InputError
 from .files import staged
-from .kernels import Kernel
-from .plan import Record, read_record
+from .kernels import Kernel, Region, find_regions
 from .progress import Progress
 from .protocols import Target
+from .records import Record, read_record
 
 # Kernels are timed in batches, taking turns, so each finds the cache as cold as inside a model.
 FEWEST_KERNELS, MOST_KERNELS = 24, 64
@@ -37,7 +38,7 @@ class _LutFile(Record):
     format: Literal["secateur-lut"]
     version: Literal[1]
     fingerprint: dict[str, str]
-    milliseconds: dict[str, PositiveFloat]
+    milliseconds: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False)]]
 
 
 def _key(kernel: Kernel) -> str:
@@ -49,7 +50,8 @@ class Lut:
 
     def __init__(self, target: Target) -> None:
         self.target: Target | None = target
-        self.fingerprint = target.fingerprint()
+        self.fingerprint = {"target": target.name, "threads": str(target.threads)}
+        self.fingerprint |= target.fingerprint()
         folder = Path(os.environ.get("SECATEUR_CACHE") or user_cache_path("secateur"))
         digest = hashlib.sha256(json.dumps(self.fingerprint).encode()).hexdigest()[:16]
         self._cache = folder / f"{target.name}-{digest}.lut"
@@ -59,6 +61,11 @@ class Lut:
     @classmethod
     def load(cls, path: str | Path) -> Self:
         record, lut = read_record(_LutFile, Path(path), "latency table"), cls.__new__(cls)
+        if (
+            "target" not in record.fingerprint
+            or not record.fingerprint.get("threads", "").isdecimal()
+        ):
+            raise InputError(f"{path} is not a latency table: it names no target and thread count")
         lut.target, lut.fingerprint = None, record.fingerprint
         lut._milliseconds, lut._used = dict(record.milliseconds), set(record.milliseconds)
         return lut
@@ -77,8 +84,30 @@ class Lut:
             raise InputError(f"{path} exists, and is no table of this target; pass --force")
         return {}
 
+    def region_times(self, analysis: Analysis) -> dict[Region, float]:
+        """At the graph's own widths, with nothing interpolated."""
+        regions = find_regions(analysis.graph)
+        times = self.prices([[r.kernel(lambda value: value.shape)] for r in regions], Progress())
+        return {region: time for region, (time,) in zip(regions, times, strict=True)}
+
     def can_price(self, kernels: Sequence[Kernel]) -> bool:
         return self.target is not None or all(_key(k) in self._milliseconds for k in kernels)
+
+    def runs_sparse(self, pattern: str, op: str | None = None) -> bool:
+        """Whether the target has a sparse path for this op, or for any."""
+        if self.target is None:
+            return any(f'["sparsity","{pattern}"]' in key for key in self._milliseconds)
+        paths = getattr(self.target, "sparse_paths", ())
+        return any(own == pattern and op in (None, own_op) for own, own_op in paths)
+
+    def recall(self, name: str) -> float | None:
+        """A whole model's time, from an earlier compile."""
+        return self._milliseconds.get(name)
+
+    def remember(self, times: dict[str, float]) -> None:
+        self._milliseconds |= times
+        if self.target is not None:
+            self._add_to_cache(times)
 
     def prices(self, families: Sequence[Sequence[Kernel]], progress: Progress) -> list[list[float]]:
         """Times in milliseconds. A family is measured together, under the same noise."""
@@ -110,10 +139,13 @@ class Lut:
                 self._milliseconds |= measured
                 calm |= measured if was_calm else {}  # a noisy time serves this compile only
         finally:
-            with suppress(OSError, InputError):  # a read-only cache only costs time
-                self._cache.parent.mkdir(parents=True, exist_ok=True)
-                with FileLock(self._cache.with_suffix(".lock")):
-                    self._write(self._cache, self._cached() | calm, force=True)
+            self._add_to_cache(calm)
+
+    def _add_to_cache(self, times: dict[str, float]) -> None:
+        with suppress(OSError, InputError):  # a read-only cache only costs time
+            self._cache.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self._cache.with_suffix(".lock")):
+                self._write(self._cache, self._cached() | times, force=True)
 
     def _cached(self) -> dict[str, float]:
         try:

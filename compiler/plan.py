@@ -7,94 +7,30 @@ numbers or names its groups.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+from numpy.typing import ArrayLike
+from pydantic import (
+    NonNegativeInt,
+)
 
 from .analysis import Analysis
-from .barriers import Barrier
-from .blocks import Block
-from .cut import Cut, Rewritable, Weights
-from .errors import InputError
+from .cut import Cut, Weights
+from .edits import Bake, Convert, Edit, FixGate, Permute, Sparsify
+from .errors import InputError, first_line
 from .files import staged
-from .graph import Array, Axis, Value
-from .heads import HeadWidth, Part
-from .labels import FREE
-
-
-class Record(BaseModel):
-    """Part of a stored file."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-R = TypeVar("R", bound=Record)
-
-
-def read_record(kind: type[R], path: Path, what: str) -> R:
-    try:
-        return kind.model_validate_json(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read the {what} {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not a {what}: it is not UTF-8 text") from error
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"])) or "contents"
-        message = f"{path} is not a {what} that this release reads ({place}: {fault['msg']})"
-        raise InputError(message) from error
-
-
-class Keep(Record):
-    """Keep these positions along one axis of a stored tensor, and whatever is tied to them."""
-
-    edit: Literal["keep"] = "keep"
-    tensor: str
-    axis: NonNegativeInt
-    positions: tuple[NonNegativeInt, ...]
-
-
-class Bake(Record):
-    """Multiply masks and parametrizations into the weights. It comes before any other edit."""
-
-    edit: Literal["bake"] = "bake"
-
-
-class FixGate(Record):
-    """Remove the gate whose first weight this is. Its mean is in the plan's tensors."""
-
-    edit: Literal["fix_gate"] = "fix_gate"
-    tensor: str
-
-
-class TrimTokens(Record):
-    """Give the layers of which only one token is read that token alone."""
-
-    edit: Literal["trim_tokens"] = "trim_tokens"
-
-
-class RemoveBlock(Record):
-    """Remove the residual branch whose first weight this is."""
-
-    edit: Literal["remove_block"] = "remove_block"
-    tensor: str
-
-
-class NarrowHeads(Record):
-    """Keep the first directions of each head, in the attention that this weight projects for."""
-
-    edit: Literal["narrow_heads"] = "narrow_heads"
-    tensor: str
-    part: Part
-    width: PositiveInt
-
-
-Edit = Keep | Bake | FixGate | TrimTokens | RemoveBlock | NarrowHeads
+from .goal import Goal
+from .graph import Array, Value
+from .groups import Group
+from .naming import cut_of, edits_of, stored_value
+from .ranking import Ranking
+from .records import Record, read_record
+from .samples import as_array
 
 
 class Origin(Record):
@@ -128,33 +64,42 @@ class Plan:
 
     @classmethod
     def of(cls, cut: Cut, refitted: Weights, origin: Origin | None) -> Plan:
-        """Name each removed unit once, by the first stored tensor that holds it."""
-        labels, unnamed, edits = cut.analysis.labels, cut.removed.copy(), list[Edit]()
-        edits += [FixGate(tensor=gate.anchor.name) for gate in cut.gates if gate.anchor]
-        edits += [TrimTokens()] * bool(cut.trims)
-        edits += [RemoveBlock(tensor=block.anchor.name) for block in cut.blocks if block.anchor]
-        edits += [
-            NarrowHeads(tensor=heads.anchor.name, part=heads.part, width=width)
-            for heads, width in cut.heads.items()
-            if heads.anchor
-        ]
-        for value in cut.analysis.graph.constants:
-            for axis in value.axes():
-                if unnamed[labels.of(axis)].any():
-                    unnamed[labels.of(axis)] = False
-                    kept = np.flatnonzero(~cut.removed[labels.of(axis)])
-                    edits.append(
-                        Keep(tensor=value.name, axis=axis.dim, positions=tuple(kept.tolist()))
-                    )
-        return cls(edits, {value.name: array for value, array in refitted.items()}, origin)
+        tensors = {value.name: array for value, array in refitted.items()}
+        return cls(edits_of(cut), tensors, origin)
+
+    @classmethod
+    def from_scores(
+        cls, analysis: Analysis, scores: Mapping[Group, ArrayLike], ratio: float, align: int = 1
+    ) -> Plan:
+        """Remove that share of each scored group, lowest first. Each unit has a score."""
+        Goal(ratio=ratio)  # refuses one that makes no sense
+        by_label, removed = np.zeros(analysis.labels.count), []
+        for group, own in scores.items():
+            if group not in analysis.prunable:
+                raise InputError(f"{group} is not a prunable group of this analysis")
+            if (values := as_array(own)).shape != (group.width,) or not np.isfinite(values).all():
+                raise InputError(f"{group} needs {group.width} finite scores")
+            by_label[group.units] = values
+            kept = group.steps_at(ratio, group.steps_aligned_to(align))
+            removed.append(Ranking.of_scores(group, by_label).removed(kept))
+        return cls.of(Cut(analysis, removed), {}, None)
 
     @property
     def bakes(self) -> bool:
         return any(isinstance(edit, Bake) for edit in self.edits)
 
     def structure(self) -> Plan:
-        """Without the tensors, and so with the gates left in: their means are in the tensors."""
-        return Plan([e for e in self.edits if not isinstance(e, FixGate)], {}, self.origin)
+        """Without the tensors, and so without the edits whose values are in them."""
+        valued = FixGate | Permute | Sparsify | Convert
+        return Plan([edit for edit in self.edits if not isinstance(edit, valued)], {}, self.origin)
+
+    @property
+    def conversion(self) -> Convert | None:
+        return next((edit for edit in self.edits if isinstance(edit, Convert)), None)
+
+    @property
+    def marks(self) -> dict[str, str]:
+        return {edit.tensor: edit.pattern for edit in self.edits if isinstance(edit, Sparsify)}
 
     def check_origin(self, model: Origin, structure_only: bool) -> None:
         if self.origin is None:
@@ -173,39 +118,19 @@ class Plan:
 
     def resolve(self, analysis: Analysis) -> tuple[Cut, dict[Value, Array]]:
         """The cut and the refitted weights in terms of a graph, if they make sense there."""
-        stored = {value.name: value for value in analysis.graph.constants}
-        keeps = [edit for edit in self.edits if isinstance(edit, Keep)]
-        for name in [edit.tensor for edit in keeps] + list(self.tensors):
-            if name not in stored:
-                raise InputError(f"the plan edits '{name}', which this model does not have")
-        axes = [Axis(stored[edit.tensor], edit.axis) for edit in keeps]
-        pairs = list(zip(keeps, axes, strict=True))
-        removed = [_dropped(analysis, edit, axis) for edit, axis in pairs]
-        cut = Cut(analysis, removed, dict(self._rewrites(analysis)))
-        for edit, axis in pairs:
-            if (~cut.removed[analysis.labels.of(axis)]).sum() != len(edit.positions):
-                raise InputError(
-                    f"the plan keeps positions of '{edit.tensor}' tied to removed ones"
-                )
-        _check_counts(cut)
+        cut, refitted = cut_of(self.edits, analysis), {}
         for name, array in self.tensors.items():
-            if array.shape != cut.shape(stored[name]):
+            refitted[value := stored_value(analysis, name)] = array
+            if array.shape != cut.shape(value):
                 raise InputError(f"the plan's tensor '{name}' does not fit its edits")
-        return cut, {stored[name]: array for name, array in self.tensors.items()}
+        return cut, refitted
 
-    def _rewrites(self, analysis: Analysis) -> Iterator[tuple[Rewritable, int]]:
-        for edit in self.edits:
-            if isinstance(edit, TrimTokens):
-                yield from ((trim, 0) for trim in analysis.trims)
-            elif isinstance(edit, FixGate):
-                yield _anchored(analysis.barriers, edit.tensor, "fixes a gate"), 0
-            elif isinstance(edit, RemoveBlock):
-                yield _anchored(analysis.blocks, edit.tensor, "removes a block"), 0
-            elif isinstance(edit, NarrowHeads):
-                fitting = [
-                    w for w in analysis.head_widths if w.part == edit.part and w.steps >= edit.width
-                ]
-                yield _anchored(fitting, edit.tensor, "narrows heads"), edit.width
+    def digest(self) -> str:
+        """Of the edits and the tensors."""
+        digest = hashlib.sha256("".join(edit.model_dump_json() for edit in self.edits).encode())
+        for name, array in sorted(self.tensors.items()):
+            digest.update(name.encode() + array.tobytes())
+        return digest.hexdigest()
 
     def write(self, path: Path) -> None:
         """Write in place; `save` is the safe form."""
@@ -243,36 +168,7 @@ class Plan:
         blob = beside.read_bytes()
         if hashlib.sha256(blob).hexdigest() != record.tensors_sha256:
             raise InputError(f"{beside} is damaged or belongs to another plan")
-        return cls(record.edits, safetensors.numpy.load(blob), record.origin)
-
-
-def _anchored(
-    candidates: Sequence[Barrier | Block | HeadWidth], tensor: str, action: str
-) -> Rewritable:
-    found = [c for c in candidates if c.anchor and c.anchor.name == tensor]
-    if len(found) != 1:
-        raise InputError(f"the plan {action} at '{tensor}', where there is none")
-    return found[0]
-
-
-def _dropped(analysis: Analysis, edit: Keep, axis: Axis) -> Array:
-    positions = list(edit.positions)
-    if axis.dim >= axis.value.rank or not positions or max(positions) >= axis.size:
-        raise InputError(f"the plan's edit of '{edit.tensor}' does not fit {axis.value}")
-    if positions != sorted(set(positions)):
-        raise InputError(f"the positions that the plan keeps of '{edit.tensor}' must ascend")
-    labels = analysis.labels
-    dropped = np.delete(labels.of(axis), positions)
-    if (cause := labels.pin[dropped].min(initial=FREE)) != FREE:
-        raise InputError(f"the plan cuts '{edit.tensor}', pinned: {labels.pins[cause].reason}")
-    return dropped
-
-
-def _check_counts(cut: Cut) -> None:
-    for node, rule in cut.analysis.rules.items():
-        if any(0 in cut.shape(value) and value.size for value in node.outputs):
-            raise InputError(f"the plan leaves nothing of {node}")
-        for axis, starts, length, required in rule.balances:
-            counts = {cut.offset(axis, at + length) - cut.offset(axis, at) for at in starts}
-            if required and len(counts) > 1:
-                raise InputError(f"the plan leaves {node} with unequal groups")
+        try:
+            return cls(record.edits, safetensors.numpy.load(blob), record.origin)
+        except (safetensors.SafetensorError, KeyError) as error:
+            raise InputError(f"cannot read {beside}: {first_line(error)}") from error

@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .cut import Cut, Weights
+from .edits import Convert
 from .graph import Array, Feeds, Graph, Node, Value
 from .kernels import Kernel
 from .plan import Origin
+from .sparsity import Pattern
 
 if TYPE_CHECKING:
     import onnx
@@ -34,8 +36,14 @@ class Emitted(Protocol):
     def run(self, feeds: Sequence[Feeds], taps: Sequence[Value]) -> list[dict[Value, Array]]:
         """For each of `feeds`, those `taps` that exist in the real runtime, without fusions."""
 
-    def outputs(self, feeds: Feeds) -> list[Array]:
-        """The model's outputs, as a user gets them."""
+    def predictor(self) -> Callable[[Feeds], list[Array]]:
+        """Gives the model's outputs, as a user gets them."""
+
+    def ranges(self, items: Sequence[Feeds]) -> dict[str, tuple[float, float]]:
+        """Of the activations that int8 would round."""
+
+    def converted(self, conversion: Convert) -> Emitted:
+        """The same, with its ONNX form in another type."""
 
     def onnx(self) -> onnx.ModelProto:
         """The model as ONNX Runtime takes it."""
@@ -46,6 +54,14 @@ class Source(Protocol):
 
     graph: Graph
     example: Feeds
+
+    @property
+    def pattern(self) -> Pattern | None:
+        """That with which an earlier compile marked the model."""
+
+    @property
+    def has_idle_weights(self) -> bool:
+        """Whether the model has parameters that the graph does not show."""
 
     def origin(self) -> Origin: ...
 
@@ -59,7 +75,11 @@ class Source(Protocol):
 
 
 class Target(Protocol):
-    """A runtime on a device, with its settings."""
+    """A runtime on a device, with its settings.
+
+    One with sparse kernels also has `sparse_paths`: pairs of a pattern and an op, such as
+    ("2:4", "linear"). It is then asked to time such steps with a `sparsity` attribute.
+    """
 
     name: str
     threads: int

@@ -50,7 +50,7 @@ class Rewrite:
     """One choice, given the other choices. One not taken is the next step."""
 
     name: str
-    kind: str  # "narrow", "narrow-heads", "remove-block", "fix-gate" or "trim-tokens"
+    kind: str  # "narrow", "narrow-heads", "remove-block", "fix-gate", "sparsify" or "trim-tokens"
     before: int
     after: int
     taken: bool
@@ -89,6 +89,62 @@ class Masks:
     time_break_even: float | None  # and from which a sparse product was faster; None if never
 
 
+@dataclass(frozen=True)
+class Mark:
+    """Whether a layer carries the pattern, or why not. `gain` is its measured speed with it."""
+
+    layer: str
+    marked: bool
+    was_sparse: bool
+    gain: float | None
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    pattern: str
+    layers: list[Mark]
+    stored_share: float  # the size of a marked fp32 weight, compressed, over its dense size
+
+
+@dataclass(frozen=True)
+class Figure:
+    value: float
+    interval: tuple[float, float] | None = None  # 95%
+
+
+@dataclass(frozen=True)
+class Acceptance:
+    """Candidates were compared on the selection split; only the chosen one saw the test split."""
+
+    limits: str
+    selection_samples: int
+    selection: dict[str, Figure]
+    test_samples: int
+    test: dict[str, Figure]
+
+
+@dataclass(frozen=True)
+class TeacherErrors:
+    """Of the selection samples on which the teacher is wrong, how many the student gets right."""
+
+    samples: int
+    right_before: int
+    right_after: int
+    copied: int  # where it gives the teacher's wrong answer
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """Divergences are from the teachers, on the selection split. Step 0 is the model as given."""
+
+    steps: int
+    best_step: int
+    divergence_before: float
+    divergence_after: float
+    teacher_errors: TeacherErrors | None
+
+
 @dataclass
 class Report:
     widths: list[Width]
@@ -100,6 +156,11 @@ class Report:
     latency: Latency | None = None
     quality: Quality | None = None
     masks: Masks | None = None
+    sparsity: Sparsity | None = None
+    recovery: Recovered | None = None
+    acceptance: Acceptance | None = None
+    dtype: str | None = None  # to which the ONNX form was converted
+    levers: dict[str, float] = field(default_factory=dict)  # their speedups multiply to the whole
     rewrites: list[Rewrite] = field(default_factory=list)  # best first
     unknown_ops: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -13,9 +15,36 @@ import numpy as np
 from .errors import InputError
 from .graph import Array, Feeds, Shape
 
-MAX_SAMPLES = 768
+# More samples than these gain nothing in a refit, or in the figures that come with it.
+FIT_SAMPLES, CHECKED_SAMPLES = 672, 96
+SPLIT_SAMPLES = 1024  # for each of the splits that quality gates use
+TRAINING_SAMPLES = 2**16
 MAX_BYTES = 2**30
-HELD_BACK_SHARE = 1 / 8
+LABEL_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the samples are wanted for, besides a refit."""
+
+    gated: bool = False
+    trains: bool = False
+
+    @property
+    def samples(self) -> int:
+        if self.trains:
+            return TRAINING_SAMPLES
+        return FIT_SAMPLES + (2 * SPLIT_SAMPLES if self.gated else CHECKED_SAMPLES)
+
+
+class Item(dict[str, Array]):
+    """Inputs, with the class of each sample in them if that is known."""
+
+    labels: Array | None = None
+
+
+def labels_of(item: Feeds) -> Array | None:
+    return item.labels if isinstance(item, Item) else None
 
 
 def as_array(tensor: Any) -> Array:
@@ -81,54 +110,113 @@ class Samples:
     """Items to run the model on, each with the batch size of the example."""
 
     fit: list[Feeds]
-    held_back: list[Feeds]
+    held_back: list[Feeds]  # on which refits, checkpoints and candidates are selected
+    test: list[Feeds]
     batch_size: int
 
     @property
     def items(self) -> list[Feeds]:
-        return self.fit + self.held_back
+        return self.fit + self.held_back + self.test
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for item in self.items:
+            for array in (*item.values(), labels_of(item)):
+                digest.update(b"" if array is None else array.tobytes())
+        return digest.hexdigest()
 
 
-def collect_samples(batches: Iterable[Any], example: Feeds, seed: int) -> Samples:
-    """Read up to the sample and memory caps, and hold some items back at random."""
-    random, splitter = np.random.default_rng(seed).spawn(2)
+class Data:
+    """The user's batches, of which only the first has been read."""
+
+    def __init__(self, data: Any, test: Any, seed: int, demand: Demand) -> None:
+        self.first, self._batches = peek(data)
+        self._test = None if test is None else peek(test)[1]
+        self._seed, self._demand = seed, demand
+
+    def collect(self, example: Feeds) -> Samples:
+        """Read up to the sample and memory caps, and hold some items back at random."""
+        random, splitter = np.random.default_rng(self._seed).spawn(2)
+        size = len(next(array for array in example.values() if array.ndim))
+        items = _items(self._batches, example, self._demand.samples, random)
+        tests = [] if self._test is None else _items(self._test, example, TRAINING_SAMPLES, random)
+        splits = 1 + (self._demand.gated and not tests)
+        if len(items) <= splits:
+            raise InputError(
+                f"the data needs more than {splits * size} sample(s), as some are held back"
+            )
+        shuffled = [items[index] for index in splitter.permutation(len(items))]
+        if self._demand.gated:
+            spare = (len(items) - FIT_SAMPLES // size) // splits
+            held = min(max(len(items) // (2 + splits), spare), SPLIT_SAMPLES // size)
+        else:
+            held = min(round(len(items) / 8), SPLIT_SAMPLES // size)
+        held = max(held, 1)
+        return Samples(
+            shuffled[splits * held :],
+            shuffled[:held],
+            tests or shuffled[held : splits * held],
+            size,
+        )
+
+
+def _items(
+    batches: Iterable[Any], example: Feeds, most: int, random: np.random.Generator
+) -> list[Feeds]:
     batched = {name: array for name, array in example.items() if array.ndim}
     size = len(next(iter(batched.values())))
-    by_shape: dict[object, list[Feeds]] = defaultdict(list)
+    by_shape: dict[object, list[tuple[Feeds, int | None]]] = defaultdict(list)
     count = held = 0
     for batch in batches:
         arrays = _checked(name_inputs(batch, list(example)), batched)
         length = len(next(iter(arrays.values())))
+        labels = _labels(batch, list(example), length)
         sample_bytes = sum(array[:1].nbytes for array in arrays.values())
-        room = max(min(MAX_SAMPLES - count, (MAX_BYTES - held) // max(sample_bytes, 1)), 2 * size)
+        room = max(min(most - count, (MAX_BYTES - held) // max(sample_bytes, 1)), 3 * size)
         # Large files are often sorted by class, so their head would not stand for them.
         rows = np.sort(random.permutation(length)[:room])
         chosen = {name: _converted(name, a[rows], example[name]) for name, a in arrays.items()}
-        key = tuple(array.shape[1:] for array in chosen.values())
-        by_shape[key] += [{n: a[row] for n, a in chosen.items()} for row in range(len(rows))]
+        by_shape[tuple(array.shape[1:] for array in chosen.values())] += [
+            ({n: a[at] for n, a in chosen.items()}, None if labels is None else int(labels[row]))
+            for at, row in enumerate(rows)
+        ]
         count, held = count + len(rows), held + sample_bytes * len(rows)
-        if count >= MAX_SAMPLES or held + sample_bytes > MAX_BYTES:
+        if count >= most or held + sample_bytes > MAX_BYTES:
             break
-    items = [
-        example | _stacked(rows, start, size)
+    if not count:
+        raise InputError("the data holds no samples")
+    return [
+        _stacked(example, rows[start : start + size], size)
         for rows in by_shape.values()
         for start in range(0, len(rows), size)
     ]
-    if len(items) < 2:
-        raise InputError(
-            f"the data needs more than {size} sample(s), as some are held back; it has {count}"
-        )
-    shuffled = [items[index] for index in splitter.permutation(len(items))]
-    split = max(1, round(len(items) * HELD_BACK_SHARE))
-    return Samples(shuffled[split:], shuffled[:split], size)
 
 
-def _stacked(rows: list[Feeds], start: int, size: int) -> Feeds:
+def _labels(batch: Any, names: Sequence[str], count: int) -> Array | None:
+    """Integers, one for each sample: under a usual key, or last in a tuple, after the inputs."""
+    if isinstance(batch, Mapping):
+        found = next((batch[key] for key in LABEL_KEYS if key in batch and key not in names), None)
+    elif isinstance(batch, list | tuple) and len(batch) > 1:
+        has_inputs = isinstance(batch[0], Mapping) or len(list(_tensors(batch[:-1]))) >= len(names)
+        found = batch[-1] if has_inputs else None
+    else:
+        return None
+    if isinstance(found, list | tuple) and not all(isinstance(label, int) for label in found):
+        return None
+    labels = as_array(found).reshape(-1)
+    is_whole = labels.dtype.kind in "iub" or (labels.dtype.kind == "f" and (labels % 1 == 0).all())
+    return labels if len(labels) == count and is_whole else None
+
+
+def _stacked(example: Feeds, rows: list[tuple[Feeds, int | None]], size: int) -> Item:
     """One item; a short last one repeats its own samples."""
-    own = rows[start : start + size]
-    if size == 1:
-        return {name: array[None] for name, array in own[0].items()}
-    return {name: np.stack([own[i % len(own)][name] for i in range(size)]) for name in own[0]}
+    samples, labels = zip(*(rows[i % len(rows)] for i in range(size)), strict=True)
+    item = Item(example)
+    for name, first in samples[0].items():
+        item[name] = first[None] if size == 1 else np.stack([sample[name] for sample in samples])
+    item.labels = None if None in labels else np.array(labels)
+    return item
 
 
 def _checked(arrays: Feeds, example: Feeds) -> Feeds:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from copy import copy
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,23 +13,8 @@ from .cost import Choice, CostModel
 from .cut import Cut
 from .graph import Array
 from .groups import Group
+from .ranking import Ranking
 from .report import Rewrite
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """`order[i]` holds the units of a group's i-th step to go; `loss[n]` is that of n steps."""
-
-    order: Array
-    loss: Array
-
-    @classmethod
-    def of_curve(cls, loss: Array) -> Ranking:
-        """For a choice that has no units to order."""
-        return cls(np.zeros((len(loss) - 1, 0), int), loss)
-
-    def removed(self, kept_steps: int) -> Array:
-        return self.order[: len(self.order) - kept_steps].ravel()
 
 
 def search_widths(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ from typing import Any
 import onnx
 
 from ..compiler.errors import InputError
-from ..compiler.graph import Feeds, Shape
+from ..compiler.graph import Feeds, Shape, check_size
 from ..compiler.protocols import Source
-from ..compiler.samples import Samples, collect_samples, name_inputs, peek
+from ..compiler.samples import Data, Samples, name_inputs
 from .onnx.inputs import declared_inputs, first_sample
+from .onnx.limits import check_limits
 from .onnx.masks import fold_masks
 from .onnx.source import OnnxSource
 from .onnx.storage import load_model
@@ -34,22 +35,23 @@ def open_model(
     model: Any,
     example: Any,
     shapes: InputShapes | None,
-    data: Any = None,
-    seed: int = 0,
+    data: Data | None = None,
     *,
     bake: bool = False,
 ) -> Opened:
     for shape in shapes.values() if isinstance(shapes, Mapping) else [shapes or ()]:
         if any(size < 0 for size in shape):
             raise InputError(f"an input shape must be concrete, not {list(shape)}")
-    first, batches = (None, None) if data is None else peek(data)
+        check_size("input", shape)
     files: list[Path] = []
     if isinstance(model, str | os.PathLike):
         model, files = load_model(Path(model))
     is_onnx = isinstance(model, onnx.ModelProto)
+    if is_onnx:
+        check_limits(model)
     if bake:
         model = _baked(model)
-    opened = (_open_onnx if is_onnx else _open_torch)(model, example, shapes, first, batches, seed)
+    opened = (_open_onnx if is_onnx else _open_torch)(model, example, shapes, data)
     if opened.samples is not None:
         by_shape = {_shapes(item): item for item in opened.samples.items}
         by_shape.pop(_shapes(opened.source.example), None)
@@ -87,9 +89,7 @@ def _open_onnx(
     model: onnx.ModelProto,
     example: Any,
     shapes: InputShapes | None,
-    first: Any,
-    batches: Iterable[Any] | None,
-    seed: int,
+    data: Data | None,
 ) -> Opened:
     inputs = declared_inputs(model)
     names = [spec.name for spec in inputs]
@@ -98,21 +98,17 @@ def _open_onnx(
     given: Feeds = {}
     if example is not None:
         given = name_inputs(example, names)
-    elif first is not None:
-        given = first_sample(inputs, name_inputs(first, names))
+    elif data:
+        given = first_sample(inputs, name_inputs(data.first, names))
     source = OnnxSource(model, given, _by_name(shapes, names))
-    return Opened(
-        source, None if batches is None else collect_samples(batches, source.example, seed)
-    )
+    return Opened(source, data.collect(source.example) if data else None)
 
 
 def _open_torch(
     model: Any,
     example: Any,
     shapes: InputShapes | None,
-    first: Any,
-    batches: Iterable[Any] | None,
-    seed: int,
+    data: Data | None,
 ) -> Opened:
     import torch
 
@@ -128,15 +124,15 @@ def _open_torch(
         raise InputError("a TorchScript module cannot be captured; export it to ONNX and pass that")
     if example is not None:
         call = Call.of(model, example)
-    elif first is not None:
-        call = Call.from_batch(model, first)
+    elif data:
+        call = Call.from_batch(model, data.first)
     elif shapes:
         call = Call.from_shapes(model, shapes if isinstance(shapes, Mapping) else {"": shapes})
     else:
         raise InputError("a torch module needs example inputs, --input-shape or --data")
     call = call.reshaped(_by_name(shapes, list(call.feeds)))
     feeds = call.feeds
-    samples = None if batches is None else collect_samples(batches, feeds, seed)
+    samples = data.collect(feeds) if data else None
     items = samples.items if samples else []
     dynamic = {
         name: {

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..compiler.blocks import Block
 from ..compiler.execute.moments import Trial
 from ..compiler.graph import Value
-from ..compiler.search import Ranking
+from ..compiler.ranking import Ranking
 from .job import Job
 
 

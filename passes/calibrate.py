@@ -14,11 +14,14 @@ from ..compiler.execute.moments import Moments
 from ..compiler.execute.outputs import Output
 from ..compiler.graph import Axis, Feeds, Value
 from ..compiler.groups import Group
+from ..compiler.sparsity import SparseLayer
 from .gates import gate_mean
 from .job import Job
 
+SPREAD_ROWS = 64  # of each chunk
 
-def calibrate(job: Job, groups: Sequence[Group], is_first: bool) -> None:
+
+def calibrate(job: Job, groups: Sequence[Group | SparseLayer], is_first: bool) -> None:
     """For these groups; the first time, also for all that is no group."""
     calibration = _Calibration(job, groups, is_first)
     for chunk in job.progress(job.ranking_chunks, "Calibrating"):
@@ -30,7 +33,7 @@ def calibrate(job: Job, groups: Sequence[Group], is_first: bool) -> None:
 
 
 class _Calibration:
-    def __init__(self, job: Job, groups: Sequence[Group], is_first: bool) -> None:
+    def __init__(self, job: Job, groups: Sequence[Group | SparseLayer], is_first: bool) -> None:
         analysis, graph = job.analysis, job.analysis.graph
         self._statistics, self._is_first = job.statistics, is_first
         self._items, self._seen = sum(map(len, job.ranking_chunks)), 0
@@ -43,7 +46,9 @@ class _Calibration:
             for axis in analysis.rules[node].contracted
             if analysis.shares(axis).keys() & groups
         ]
-        self._ranked = {node for node, _ in read if Layer.fits(node)}
+        self._ranked = {node for group in groups for node in group.consumers if Layer.fits(node)}
+        self._ranked &= set(nodes)
+        self._sparse = {layer.node for layer in job.sparse if is_first}
         self._layers = [
             Layer(n) for n in nodes if n in self._ranked or (is_first and Layer.fits(n))
         ]
@@ -57,7 +62,7 @@ class _Calibration:
         self._bases = [b for own in job.statistics.bases.values() for b in own if is_first]
         sources = [layer.node.output for layer in self._layers]
         sources += [axis.value for axis in self._salient] + [basis.probe for basis in self._bases]
-        seen = [node.inputs[0] for node in self._ranked]
+        seen = [node.inputs[0] for node in self._ranked | self._sparse]
         seen += [value for gate in self._gates for value in (gate.gate, gate.features) if value]
         self._gradients = Gradients(analysis, sources, seen, self._generator)
 
@@ -67,6 +72,8 @@ class _Calibration:
             gradient, weights = self._weighted(layer, tensors, gradients[layer.node.output])
             if ranks and layer.node in self._ranked:
                 self._add_layer(layer, tensors[layer.node.inputs[0]], gradient, weights)
+            if layer.node in self._sparse:
+                self._add_spread(layer, tensors[layer.node.inputs[0]], weights)
         self._seen += len(chunk)
         means = self._statistics.gate_means
         for gate in self._gates:
@@ -110,6 +117,11 @@ class _Calibration:
         statistics.gradients[node].add(
             slopes * (float(live.sum()) / len(chosen) / self._items) ** 0.5
         )
+
+    def _add_spread(self, layer: Layer, x: Tensor, weights: Tensor) -> None:
+        rows = layer.input_rows(x, sample_rows(weights, SPREAD_ROWS, self._generator)).float()
+        spreads = self._statistics.spreads
+        spreads[layer.node] = spreads.get(layer.node, 0) + rows.var(0, correction=0)
 
     def _add_saliency(self, axis: Axis, tensor: Tensor, gradient: Tensor) -> None:
         effect = (tensor * gradient).float().movedim(axis.dim + 1, 1)

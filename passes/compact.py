@@ -71,7 +71,7 @@ def remove_dead_units(job: Job) -> None:
         removed += [cell[~needed[cell]][: len(cell) // group.steps * gone] for cell in group.cells]
     job.cut = Cut(analysis, removed)
     written = [v for fold in folds if fold for v in _fold(influence.executor, fold, job.cut)]
-    job.refitted = {v: job.cut.take(v, influence.executor.static(v).numpy()) for v in written}
+    job.refitted = {v: job.cut.take(v, influence.executor.compact(v)) for v in written}
     if spared := int((~needed & ~job.cut.removed).sum()):
         job.notes.append(
             f"{spared} dead channels or heads stay, to keep widths aligned and groups equal."

@@ -17,7 +17,7 @@ from ..compiler.execute.layers import Layer
 from ..compiler.execute.moments import Trial
 from ..compiler.execute.writeback import Slot
 from ..compiler.graph import Node, Value
-from ..compiler.search import Ranking
+from ..compiler.ranking import Ranking
 from .job import Job
 
 # Tensors to multiply, each along one of its axes.

@@ -14,7 +14,7 @@ from ..compiler.execute.executor import Executor
 from ..compiler.execute.moments import Trial, trial_steps
 from ..compiler.graph import Node, Value
 from ..compiler.heads import HeadWidth
-from ..compiler.search import Ranking
+from ..compiler.ranking import Ranking
 from .job import Job
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
@@ -12,20 +12,34 @@ from functools import cached_property, partial
 import torch
 
 from ..compiler.analysis import Analysis
+from ..compiler.candidates import Candidate
 from ..compiler.cost import Choice, CostModel
 from ..compiler.cut import Cut, Weights
+from ..compiler.edits import Bake, Convert
 from ..compiler.execute.batching import chunked
 from ..compiler.execute.moments import Statistics
 from ..compiler.goal import Goal
 from ..compiler.graph import Feeds, Node
 from ..compiler.groups import Group
 from ..compiler.lut import Lut
+from ..compiler.plan import Origin, Plan
 from ..compiler.progress import Progress
 from ..compiler.protocols import Emitted, Source
-from ..compiler.report import Latency, Masks, Parity, Quality, Rewrite, Timing
-from ..compiler.samples import Samples
-from ..compiler.search import Ranking
+from ..compiler.ranking import Ranking
+from ..compiler.report import (
+    Acceptance,
+    Latency,
+    Masks,
+    Parity,
+    Quality,
+    Recovered,
+    Rewrite,
+    Sparsity,
+    Timing,
+)
+from ..compiler.samples import FIT_SAMPLES, Samples
 from ..compiler.settings import Settings
+from ..compiler.sparsity import SparseLayer
 from ..compiler.timing import time_in_turns
 
 
@@ -42,18 +56,31 @@ class Job:
     kept: set[Node] = field(default_factory=set)  # the layers that the user wants left whole
     settings: Settings = field(default_factory=Settings)
     progress: Progress = field(default_factory=Progress)
+    teachers: list[Analysis] = field(default_factory=list)  # if not the source itself
+    teacher_origins: list[Origin] = field(default_factory=list)
+    is_distributed: bool = False
+    is_baked: bool = False
 
     # What the passes leave, in their order.
     statistics: Statistics = field(default_factory=Statistics)
+    sparse: list[SparseLayer] = field(default_factory=list)  # the layers that could be marked
     rankings: dict[Choice, Ranking] = field(default_factory=dict)
     rewrites: list[Rewrite] = field(default_factory=list)
     folded: Weights = field(default_factory=dict)  # gates' means and turned heads, unrefitted
     refitted: Weights = field(default_factory=dict)
     quality: Quality | None = None
     emitted: Emitted | None = None
+    unconverted: Emitted | None = None
+    conversion: Convert | None = None
     parity: Parity | None = None
     latency: Latency | None = None
     masks: Masks | None = None
+    sparsity: Sparsity | None = None
+    recovered: Recovered | None = None
+    levers: dict[str, float] = field(default_factory=dict)
+    acceptance: Acceptance | None = None
+    chosen: Candidate | None = None
+    candidates: list[Candidate] = field(default_factory=list)
     misses: int = 0  # how often the final timing fell short of the goal
     notes: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
@@ -65,7 +92,8 @@ class Job:
 
     @cached_property
     def chunks(self) -> list[list[Feeds]]:
-        return chunked(self.analysis.graph, self.samples.fit) if self.samples else []
+        items = self.samples.fit[:FIT_SAMPLES] if self.samples else []
+        return chunked(self.analysis.graph, items)
 
     @property
     def ranking_chunks(self) -> list[list[Feeds]]:
@@ -79,7 +107,38 @@ class Job:
 
     @cached_property
     def cost(self) -> CostModel:
-        return CostModel(self.analysis, self.lut, self.progress)
+        pattern, int8 = self.settings.pattern, bool(self.settings.quantize)
+        return CostModel(self.analysis, self.lut, self.progress, pattern, int8)
+
+    @cached_property
+    def source_ms(self) -> float:
+        """As predicted; under int8 the source is still in floats."""
+        cost = (
+            CostModel(self.analysis, self.lut, self.progress)
+            if self.settings.quantize
+            else self.cost
+        )
+        return float(cost.latency({}))
+
+    @cached_property
+    def origin(self) -> Origin:
+        return self.source.origin()
+
+    def plan(self) -> Plan:
+        plan = Plan.of(self.cut, self.refitted, self.origin)
+        plan.edits = [*[Bake()] * self.is_baked, *plan.edits, *filter(None, [self.conversion])]
+        return plan
+
+    def conversion_of(self, emitted: Emitted, items: Sequence[Feeds]) -> Convert | None:
+        if self.settings.quantize:
+            return Convert(dtype="int8", ranges=emitted.ranges(items))
+        return Convert(dtype="fp16") if self.settings.dtype == "fp16" else None
+
+    def for_timing(self, cut: Cut) -> Emitted:
+        """Time does not depend on the weights' values, so nothing is refitted or calibrated."""
+        emitted = self.source.emit(cut, {})
+        conversion = self.lut.target and self.conversion_of(emitted, [self.source.example])
+        return emitted.converted(conversion) if conversion else emitted
 
     @property
     def groups(self) -> dict[Group, list[int]]:
@@ -88,9 +147,7 @@ class Job:
     def time(self, cut: Cut, emitted: Emitted, seconds: float) -> Latency:
         """Against the source. With another device's table, a prediction has to do."""
         if (target := self.lut.target) is None:
-            before, after = (
-                float(self.cost.latency(shares)) for shares in ({}, self.cost.shares(cut))
-            )
+            before, after = self.source_ms, float(self.cost.latency(self.cost.shares(cut)))
             name, threads = self.lut.fingerprint["target"], int(self.lut.fingerprint["threads"])
             return Latency(
                 name, threads, Timing(before), Timing(after), before / after, predicted=True
@@ -104,7 +161,10 @@ class Job:
     @cached_property
     def _run_baseline(self) -> Callable[[Feeds], object]:
         assert self.lut.target is not None
-        return self.lut.target.runner(self.baseline)
+        is_halved = self.settings.dtype == "fp16"
+        return self.lut.target.runner(
+            self.for_timing(Cut(self.analysis)) if is_halved else self.baseline
+        )
 
     def generator(self, offset: int = 0) -> torch.Generator:
         return torch.Generator(self.settings.device).manual_seed(self.settings.seed + offset)
@@ -126,4 +186,4 @@ class Job:
 
     @property
     def has_speed_goal(self) -> bool:
-        return self.goal is not None and self.goal.ratio is None
+        return self.goal is not None and self.goal.is_about_time

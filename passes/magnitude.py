@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from string import ascii_letters
 
 import numpy as np
 
 from ..compiler.analysis import Analysis
-from ..compiler.graph import Array
-from ..compiler.search import Ranking
+from ..compiler.graph import Array, Value
+from ..compiler.ranking import Ranking
 from .job import Job
 
 
-def magnitudes(analysis: Analysis) -> Array:
+def magnitudes(analysis: Analysis, read: Callable[[Value], Array] = Value.array) -> Array:
     """By label. Every weight matrix that holds a unit has an equal say, whatever its scale."""
     labels = analysis.labels
     scores = np.zeros(labels.count)
@@ -20,7 +21,7 @@ def magnitudes(analysis: Analysis) -> Array:
         axes = [axis for axis in value.axes() if analysis.shares(axis)]
         if not axes or value.rank < 2:
             continue
-        array, letters = value.array().astype(np.float32, copy=False), ascii_letters[: value.rank]
+        array, letters = read(value).astype(np.float32, copy=False), ascii_letters[: value.rank]
         if value.dtype == "uint8":
             array = array - np.median(array)
         for axis in axes:
@@ -34,6 +35,4 @@ def magnitudes(analysis: Analysis) -> Array:
 def rank_by_magnitude(job: Job) -> None:
     scores = magnitudes(job.analysis)
     for group in job.groups:
-        ranked = (cell[np.argsort(scores[cell], kind="stable")] for cell in group.cells)
-        order = np.hstack([cell.reshape(group.steps, -1) for cell in ranked])
-        job.rankings[group] = Ranking(order, np.cumsum([0, *scores[order].sum(1)]))
+        job.rankings[group] = Ranking.of_scores(group, scores)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import timeit
 import warnings
+from math import prod
 
 import numpy as np
 import torch
@@ -13,15 +14,19 @@ from ..compiler.execute.executor import Executor
 from ..compiler.execute.layers import Layer
 from ..compiler.execute.ops import product
 from ..compiler.report import Masks
+from ..compiler.sparsity import INDEX_BYTES
 from .job import Job
 
 SPARSITIES = (0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99)
-INDEX_BYTES = 4
 MOST_ROWS = 1024
 
 
 def account_for_masks(job: Job) -> None:
-    executor, cut = Executor(job.analysis, ()), job.cut
+    """After a compile, only for the patterns that no hardware speeds up."""
+    pattern, cut = job.settings.pattern, job.cut
+    if job.goal is not None and (pattern is None or pattern.bundle):
+        return
+    executor = Executor(job.analysis, (), cut, job.refitted if job.goal else None)
     layers = {
         n.inputs[1]: Layer(n)
         for n in job.analysis.graph.nodes
@@ -44,7 +49,8 @@ def account_for_masks(job: Job) -> None:
         zeros_before=before / sum(weight.size for weight in layers),
         zeros_became_shape=1 - after / before if before else 0.0,
         zeros_after=remaining,
-        bytes_break_even=INDEX_BYTES / (INDEX_BYTES + element),
+        bytes_break_even=INDEX_BYTES
+        / (INDEX_BYTES + element * prod(pattern.tile if pattern else ())),
         time_break_even=_time_break_even(shape, rows) if remaining >= 0.01 else None,
     )
 

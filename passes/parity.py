@@ -87,7 +87,7 @@ def compare(emitted: Emitted, cut: Cut, refitted: Weights, items: list[Feeds]) -
     compared, adopted = _taps(graph)
     try:
         runs = emitted.run(items, list(dict.fromkeys(compared + adopted)))
-        shipped = dict(zip(graph.outputs, emitted.outputs(items[0]), strict=False))
+        shipped = dict(zip(graph.outputs, emitted.predictor()(items[0]), strict=False))
     except Exception as error:
         raise ParityError(f"the compact model does not run: {first_line(error)}") from error
     executor = Executor(cut.analysis, graph.observed, cut, refitted)

@@ -10,33 +10,42 @@ from ..compiler.execute.batching import chunked
 from ..compiler.execute.executor import Executor
 from ..compiler.execute.outputs import Output
 from ..compiler.report import Quality
+from ..compiler.samples import CHECKED_SAMPLES
 from .job import Job
 
 
 def judge_quality(job: Job) -> None:
-    if job.samples is None:
+    if job.samples is None or job.teachers:
         return
-    graph = job.analysis.graph
+    graph, items = job.analysis.graph, job.samples.held_back[:CHECKED_SAMPLES]
     outputs = [Output.of(graph, value) for value in graph.observed]
     wanted = graph.observed + [output.mask for output in outputs if output.mask]
     original = Executor(job.analysis, wanted)
-    candidates = {False: _Tally(Executor(job.analysis, wanted, job.cut, job.folded))}
-    if job.refitted:
-        candidates[True] = _Tally(Executor(job.analysis, wanted, job.cut, job.refitted))
-    for chunk in job.progress(chunked(graph, job.samples.held_back), "Checking quality"):
+    choices = {job.refitted is not job.folded: job.refitted}
+    choices |= {} if job.recovered else {False: job.folded}
+    candidates = {
+        refitted: _Tally(Executor(job.analysis, wanted, job.cut, weights))
+        for refitted, weights in sorted(choices.items())
+    }
+    for chunk in job.progress(chunked(graph, items), "Checking quality"):
         expected = original.run(chunk)
         for tally in candidates.values():
             actual = tally.executor.run(chunk)
             for output in outputs:
                 tally.add(output, output.rows(expected), output.rows(actual))
-    count = len(job.samples.held_back) * job.samples.batch_size
+    count = len(items) * job.samples.batch_size
     qualities = [tally.quality(count, refitted) for refitted, tally in candidates.items()]
     job.quality = min(qualities, key=lambda quality: quality.divergence)
-    if job.refitted and not job.quality.refitted:
+    if True in choices and not job.quality.refitted:
         job.refitted = job.folded
         job.notes.append(
             "The refit was dropped: plain slicing did better on the held-back samples."
         )
+
+
+def judge_recovery(job: Job) -> None:
+    if job.recovered and job.recovered.best_step:
+        judge_quality(job)
 
 
 class _Tally:

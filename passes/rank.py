@@ -6,12 +6,14 @@ from collections.abc import Iterator
 
 from ..compiler.execute.layers import Layer
 from ..compiler.groups import Group
+from ..compiler.sparsity import SparseLayer
 from .calibrate import calibrate
 from .gates import rank_gates
 from .heads import rank_heads
 from .job import Job
 from .magnitude import rank_by_magnitude
 from .rescale import rescale_losses
+from .sparsity import rank_sparse
 from .surgeon import rank_by_surgeon
 
 WAVE_BYTES = 3 * 2**29
@@ -21,11 +23,12 @@ def rank(job: Job) -> None:
     if not job.chunks:
         rank_by_magnitude(job)
         return
-    for index, groups in enumerate(_waves(job)):
+    for index, wave in enumerate(_waves(job) if job.legal or job.sparse else ()):
         with job.stage("calibrate"):
-            calibrate(job, groups, is_first=not index)
+            calibrate(job, wave, is_first=not index)
         with job.stage("eliminate"):
-            rank_by_surgeon(job, groups)
+            rank_sparse(job, [layer for layer in wave if isinstance(layer, SparseLayer)])
+            rank_by_surgeon(job, [group for group in wave if isinstance(group, Group)])
             if not index:
                 rank_gates(job)
                 rank_heads(job)
@@ -33,11 +36,11 @@ def rank(job: Job) -> None:
             rescale_losses(job)
 
 
-def _waves(job: Job) -> Iterator[list[Group]]:
+def _waves(job: Job) -> Iterator[list[Group | SparseLayer]]:
     """Each costs a pass over the samples, so all but very large models have one."""
-    wave: list[Group] = []
+    wave: list[Group | SparseLayer] = []
     layers: set[Layer] = set()
-    for group in job.groups:
+    for group in (choice for choice in job.legal if isinstance(choice, Group | SparseLayer)):
         own = {Layer(node) for node in group.consumers if Layer.fits(node)}
         held = sum(x.columns**2 + min(x.columns, x.outputs) ** 2 for x in layers | own)
         if wave and 4 * held > WAVE_BYTES:

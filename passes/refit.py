@@ -12,17 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..compiler.cut import Cut
 from ..compiler.execute.bases import OutputMap
 from ..compiler.execute.executor import Executor, Frame
 from ..compiler.execute.layers import Layer, rows_for, sample_rows
 from ..compiler.execute.ops import product
 from ..compiler.execute.ridge import Ridge
+from ..compiler.execute.sparse import by_surgeon
 from ..compiler.execute.writeback import Slot, bias_slot
-from ..compiler.graph import Array, Axis, Node, Value
+from ..compiler.graph import Array, Node, Value
 from .gates import fold_gates
 from .heads import turn_heads
 from .job import Job
+from .sparsity import is_sparse
 
 # What the activations in flight may take. Early layers have large maps and need few samples, so
 # chunks join the sweep as maps shrink.
@@ -33,7 +34,7 @@ CHECKING_CHUNK = 4  # every so many chunks check the ridge
 def refit(job: Job) -> None:
     job.refitted = job.folded = {}
     if job.chunks and not job.cut.is_empty:
-        job.refitted = _Sweep(job).run()
+        job.refitted = _Sweep(job).run() or job.folded
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class _Sweep:
         return self._compact(written)
 
     def _compact(self, values: list[Value]) -> dict[Value, Array]:
-        return {v: self.job.cut.take(v, self.pruned.static(v).numpy(force=True)) for v in values}
+        return {v: self.pruned.compact(v) for v in values}
 
     def _damaged_layers(self) -> list[tuple[Node, Slot]]:
         damaged, layers = set[Value](), []
@@ -79,10 +80,11 @@ class _Sweep:
                 continue
             rule = self.job.analysis.rules[node]
             is_cut = any(
-                cut.kept(axis) is not None
-                for axis in rule.contracted + rule.paired + rule.statistics
+                cut.size(a) < a.size for a in rule.contracted + rule.paired + rule.statistics
             )
             is_cut = is_cut or any(value.producer in cut.bypassed for value in node.inputs)
+            if node in cut.sparse and not is_sparse(self.pruned, node, cut.sparse[node]):
+                is_cut = True
             if is_cut or node in cut.bypassed or damaged.intersection(node.inputs):
                 damaged.update(node.outputs)
             slot = node in self.job.statistics.row_weights and Slot.of(self.pruned, node.inputs[1])
@@ -114,14 +116,8 @@ class _Sweep:
         return max(sizes) / sum(value.size for value in self.graph.inputs)
 
     def _refit(self, layer: Layer, slot: Slot) -> list[Value]:
-        node, cut = layer.node, self.job.cut
-        rule, position = self.job.analysis.rules[node], self._position[node]
-        columns, outputs = (
-            _kept(cut, rule.contracted[0], layer.taps),
-            _kept(cut, rule.produced[0], 1),
-        )
-        full = layer.matrix(self.pruned.static(node.inputs[1]))
-        weight = full[outputs][:, columns]
+        node, position = layer.node, self._position[layer.node]
+        (outputs, columns), weight = layer.kept(self.job.cut), layer.kept_matrix(self.pruned)
         own_bias = self.pruned.static(node.inputs[2])[outputs] if node.inputs[2:] else 0
         branch, ridge = self._branch(node), Ridge()
         wanted = rows_for(len(columns)) / len(self._frames)
@@ -146,13 +142,17 @@ class _Sweep:
             ridge.add(rows, error, checks=index % CHECKING_CHUNK == 1)
 
         bias = bias_slot(self.pruned, node)
-        matrix, intercept = ridge.solve(intercept=bias is not None)
-        change = torch.zeros(full.shape)
-        change[outputs[:, None], columns] = matrix.T
-        slot.add(self.pruned, layer.weight(change))
+        fit = ridge.solve(intercept=bias is not None)
+        change, intercept = fit.matrix, fit.intercept
+        if pattern := self.job.cut.sparse.get(node):
+            dense_weight = (weight + change).float()
+            change = by_surgeon(dense_weight, fit.covariance, pattern, layer.taps) - weight
+            intercept = intercept + (fit.matrix - change).float() @ fit.mean
+        layer.add_to_kept(self.pruned, slot, change)
         if bias is None:
             return [slot.stored]
-        bias[0].add(self.pruned, torch.zeros(len(full)).index_copy(0, outputs, intercept * bias[1]))
+        shift = torch.zeros(layer.outputs).index_copy(0, outputs, intercept * bias[1])
+        bias[0].add(self.pruned, shift)
         return [slot.stored, bias[0].stored]
 
     def _branch(self, layer: Node) -> _Branch | None:
@@ -202,9 +202,3 @@ class _Sweep:
             gain = (through(torch.ones_like(zeros[:1])) - base[:1]).detach().square()
             # A channel that the branch has all but switched off should not be forced back on.
             return torch.autograd.grad(base, zeros, error / (gain + 1e-2 * gain.mean() + 1e-30))[0]
-
-
-def _kept(cut: Cut, axis: Axis, taps: int) -> Tensor:
-    kept = cut.kept(axis)
-    channels = np.arange(axis.size) if kept is None else kept
-    return torch.as_tensor((channels[:, None] * taps + np.arange(taps)).ravel())

@@ -11,7 +11,7 @@ from __future__ import annotations
 import torch
 
 from ..compiler.execute.gradients import Gradients
-from ..compiler.search import Ranking
+from ..compiler.ranking import Ranking
 from .job import Job
 
 

@@ -19,20 +19,17 @@ from ..compiler.criteria import CRITERIA, MAGNITUDE, Criterion, Evidence
 from ..compiler.errors import InputError
 from ..compiler.execute.executor import Executor
 from ..compiler.execute.layers import Layer
-from ..compiler.execute.moments import Trial, floored, trial_steps
+from ..compiler.execute.moments import Trial, floored, ridge_for, trial_steps
 from ..compiler.execute.ops import product
 from ..compiler.graph import Array, Value
 from ..compiler.groups import Group
-from ..compiler.search import Ranking
+from ..compiler.ranking import Ranking
 from .job import Job
 from .magnitude import magnitudes
 
 # Units go in about this many rounds. Two that duplicate each other can both go in one round,
 # so rounds are small.
 ROUNDS = 64
-# Ridges, as shares of each column's variance. The second grows as rows get scarce, since a fit
-# to few rows promises repairs that it cannot keep.
-RIDGE, RIDGE_PER_COLUMN_AND_ROW = 0.005, 0.25
 
 
 def rank_by_surgeon(job: Job, groups: Sequence[Group]) -> None:
@@ -56,8 +53,13 @@ def rank_by_surgeon(job: Job, groups: Sequence[Group]) -> None:
             changes = {reader.layer: reader.change_without(units) for reader in readers}
             sources, seen = [node.output for node in nodes], [node.inputs[0] for node in nodes]
             statistics.trials[group] = Trial(sources, seen, partial(_effect, changes), steps)
-    statistics.saliency.clear()
-    statistics.first_order.clear()
+    for gathered in (
+        statistics.inputs,
+        statistics.gradients,
+        statistics.saliency,
+        statistics.first_order,
+    ):
+        gathered.clear()
 
 
 def _effect(
@@ -65,11 +67,8 @@ def _effect(
     tensors: Mapping[Value, Tensor],
     slopes: Mapping[Value, Tensor],
 ) -> Tensor:
-    errors = (
-        layer.apply(tensors[layer.node.inputs[0]], *change) * slopes[layer.node.output]
-        for layer, change in changes.items()
-    )
-    return torch.stack([error.flatten(1).sum(1) for error in errors]).sum(0)
+    each = [layer.effect(*change, tensors, slopes) for layer, change in changes.items()]
+    return torch.stack(each).sum(0)
 
 
 def _saliency(job: Job) -> Array:
@@ -104,7 +103,7 @@ class _Reader:
         spread = floored(self._variances, moments.mean(), 1)
         self._scale = spread.sqrt().float()
         covariance = covariance.div_(spread.sqrt()).div_(spread.sqrt()[:, None]).float()
-        covariance.diagonal().add_(RIDGE + RIDGE_PER_COLUMN_AND_ROW * layer.columns / moments.count)
+        covariance.diagonal().add_(ridge_for(layer.columns, moments.count))
         self._whole_inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
         self.inverse = self._whole_inverse[own][:, own]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..compiler.search import Ranking
+from ..compiler.ranking import Ranking
 from .job import Job
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
@@ -11,9 +12,10 @@ from ..compiler.cost import Choice
 from ..compiler.cut import Cut, Rewritable
 from ..compiler.errors import GoalError
 from ..compiler.groups import Group
-from ..compiler.report import Latency
+from ..compiler.report import Latency, Timing
 from ..compiler.search import rank_rewrites, search_widths
 from .job import Job
+from .sparsity import marked
 
 # Timing is noisy, so the search aims this far past the goal, and settles within the slack.
 AIM, SLACK = 1.022, 0.01
@@ -30,30 +32,35 @@ class _Trial(NamedTuple):
 
 def price_kernels(job: Job) -> None:
     """Also refuses a goal that is out of reach, before any long work."""
-    if not job.has_speed_goal:
+    if not job.goal or not job.goal.is_promise:
         return
-    cut = _cut(job, {choice: steps[0] for choice, steps in job.legal.items()})
-    if _predicted_share(job, cut) * 2 > _needed_share(job):
-        trial = _time(job, cut)
+    if narrowest_share(job) * 2 > _needed_share(job):
+        trial = _time(job, _narrowest(job), is_fresh=True)
         if trial.margin < 1:
             raise unreachable(job, trial.latency)
 
 
+def _narrowest(job: Job) -> Cut:
+    return _cut(job, {choice: steps[0] for choice, steps in job.legal.items()})
+
+
+def narrowest_share(job: Job) -> float:
+    return predicted_share(job, _narrowest(job))
+
+
 def choose_widths(job: Job) -> None:
     assert job.goal is not None
-    if (ratio := job.goal.ratio) is None:
-        job.cut = _search_and_time(job)
+    if job.has_speed_goal:
+        job.cut = _search_and_time(job) if job.goal.share is None else _search(job, job.goal.share)
         job.rewrites = rank_rewrites(job.cost, job.legal, job.rankings, job.cut)
         return
+    ratio = job.goal.ratio or 0
 
     def rounded_up() -> dict[Choice, int]:
-        return {
-            group: next(kept for kept in steps if kept >= (1 - ratio) * group.steps - 1e-9)
-            for group, steps in job.legal.items()
-        }
+        return {group: group.steps_at(ratio, legal) for group, legal in job.groups.items()}
 
     job.cut = _settle(job, rounded_up)
-    if ratio and job.cut.is_empty:
+    if ratio and not job.cut.changes_sizes:
         job.notes.append("Nothing was removed: every group is pinned, kept or one tile wide.")
 
 
@@ -74,7 +81,7 @@ def _cut(job: Job, steps: dict[Choice, int]) -> Cut:
         if isinstance(group, Group)
     )
     rewrites = {choice: kept for choice, kept in steps.items() if not isinstance(choice, Group)}
-    return Cut(job.analysis, removed, rewrites)
+    return marked(job, Cut(job.analysis, removed, rewrites))
 
 
 def _settle(job: Job, choose: Callable[[], dict[Choice, int]]) -> Cut:
@@ -133,54 +140,76 @@ def _match_streams(
     return bool(narrower)
 
 
-def _predicted_share(job: Job, cut: Cut) -> float:
+def predicted_share(job: Job, cut: Cut) -> float:
     return float(job.cost.latency(job.cost.shares(cut))) / (float(job.cost.latency({})) or 1)
 
 
 def _needed_share(job: Job) -> float:
+    """Of the whole model's time; under int8, of its time in int8."""
     assert job.goal is not None
-    if job.goal.speedup:
+    if job.goal.speedup and not job.settings.quantize:
         return 1 / job.goal.speedup
-    return job.goal.margin(job.time(Cut(job.analysis), job.baseline, 1.0))
+    return _time(job, Cut(job.analysis)).margin
 
 
-def _time(job: Job, cut: Cut) -> _Trial:
+def _trial_names(job: Job, cut: Cut) -> list[str]:
+    """Under which the table remembers a trial, so that the same compile gives the same plan."""
+    widths = [cut.width(group) for group in job.analysis.prunable]
+    rewrites = [(rewrite.name, rewrite.rewrite, kept) for rewrite, kept in cut.rewrites.items()]
+    model = job.origin.structure, job.origin.input_shapes, job.settings.dtype, job.settings.quantize
+    digest = hashlib.sha256(repr((model, widths, rewrites)).encode()).hexdigest()[:24]
+    return [f"trial {digest} {side}" for side in ("before", "after")]
+
+
+def _time(job: Job, cut: Cut, is_fresh: bool = False) -> _Trial:
+    """What is remembered only steers the search: a refusal or a result is always timed anew."""
     assert job.goal is not None
-    latency = job.time(cut, job.source.emit(cut, {}), TRIAL_SECONDS)
-    return _Trial(_predicted_share(job, cut), cut, latency, job.goal.margin(latency))
+    target, names = job.lut.target, _trial_names(job, cut)
+    before, after = map(job.lut.recall, names)
+    if target and before and after and not is_fresh and not job.misses:
+        latency = Latency(
+            target.name, target.threads, Timing(before), Timing(after), before / after
+        )
+    else:
+        latency = job.time(cut, job.for_timing(cut), TRIAL_SECONDS)
+        after = latency.after.median_ms
+        job.lut.remember(dict(zip(names, (after * latency.speedup, after), strict=True)))
+    return _Trial(predicted_share(job, cut), cut, latency, job.goal.margin(latency))
+
+
+def _search(job: Job, share: float) -> Cut:
+    budget = share * float(job.cost.latency({}))
+    return _settle(job, partial(search_widths, job.cost, job.legal, job.rankings, budget))
 
 
 def _search_and_time(job: Job) -> Cut:
-    """Time does not depend on the weights' values, so trials are timed before any refit."""
-    cost, aim = job.cost, AIM + SLACK * job.misses
-    whole, needed = float(cost.latency({})), _needed_share(job)
+    aim, needed = AIM + SLACK * job.misses, _needed_share(job)
     if needed >= aim - SLACK:
         job.notes.append(f"Nothing was removed: the model already runs within {job.goal}.")
-        return Cut(job.analysis)
+        return _cut(job, {})
     share, trials = needed / aim, list[_Trial]()
     for attempt in job.progress(range(MOST_ROUNDS + 1), "Searching and timing"):
         if attempt == MOST_ROUNDS:
             if any(trial.margin >= 1 for trial in trials):
                 break
             share = 0
-        cut = _settle(job, partial(search_widths, cost, job.legal, job.rankings, share * whole))
+        cut = _search(job, share)
         repeats = (trial for trial in trials if trial.cut.same_as(cut))
         trials.append(next(repeats, None) or _time(job, cut))
         if abs(trials[-1].margin - aim) <= SLACK:
             break
-        share = _corrected(trials, aim)
+        share = _corrected(trials, needed, aim)
     fastest = max(trials, key=lambda trial: trial.margin)
-    if fastest.margin < 1:
+    if fastest.margin < 1 and (fastest := _time(job, fastest.cut, is_fresh=True)).margin < 1:
         raise unreachable(job, fastest.latency)
     safe = [trial for trial in trials if trial.margin >= aim - SLACK]
     return min(safe or [fastest], key=lambda trial: trial.margin).cut
 
 
-def _corrected(trials: list[_Trial], aim: float) -> float:
+def _corrected(trials: list[_Trial], needed: float, aim: float) -> float:
     """The predicted share at which the measured one should be on target."""
-    last = trials[-1]
-    wanted = last.margin / aim / last.latency.speedup
-    points = [(1.0, 1.0), *((trial.share, 1 / trial.latency.speedup) for trial in trials)]
+    wanted = needed / aim
+    points = [(1.0, 1.0), *((trial.share, needed / trial.margin) for trial in trials)]
     slow = min((p for p in points if p[1] > wanted), default=(1.0, 1.0))
     fast = max((p for p in points if p[1] <= wanted and p[0] < slow[0]), default=None)
     if fast is not None:

@@ -21,7 +21,8 @@ class Formulaic:
         self.drift, self.noise, self.timed, self.models = list(drift), list(noise), 0, 0
 
     def fingerprint(self):
-        return {"target": self.name, "threads": "1", "formula": f"{self.tile} {self.barrier}"}
+        formula = f"{self.tile} {self.barrier} {self.overhead}"
+        return {"target": self.name, "threads": "1", "formula": formula}
 
     def _kernel(self, step):
         if step.op not in ("linear", "conv"):

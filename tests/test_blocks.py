@@ -5,7 +5,7 @@ import secateur
 import torch
 import transformers
 from formulaic import Formulaic
-from secateur.compiler.plan import RemoveBlock
+from secateur.compiler.edits import RemoveBlock
 from support import FRONT_ENDS, Formula, assert_same, mlp, randomised, run, through
 from timm.models.vision_transformer import VisionTransformer
 from torch import nn

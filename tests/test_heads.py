@@ -5,7 +5,7 @@ import secateur
 import torch
 import torch.nn.functional as F
 from formulaic import Formulaic
-from secateur.compiler.plan import NarrowHeads
+from secateur.compiler.edits import NarrowHeads
 from support import FRONT_ENDS, assert_same, run, through
 from torch import nn
 

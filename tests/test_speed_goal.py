@@ -10,9 +10,10 @@ from formulaic import Formulaic
 from secateur.compiler.cost import CostModel
 from secateur.compiler.lut import Lut
 from secateur.compiler.progress import Progress
-from secateur.compiler.search import Ranking, search_widths
-from secateur.passes import pipeline
-from support import FRONT_ENDS, assert_same, mlp, run, through, weight_count
+from secateur.compiler.ranking import Ranking
+from secateur.compiler.search import search_widths
+from secateur.passes import pipeline, rank
+from support import FRONT_ENDS, Formula, assert_same, halve, mlp, run, through, weight_count
 from torch import nn
 
 WIDTHS = (32, 256, 256, 128, 10)
@@ -139,3 +140,45 @@ def test_tokens_that_nothing_reads_go_first_and_exactly(front_end, token, tmp_pa
         result.save(tmp_path / "small")
         for small in (result.model, secateur.load(tmp_path / "small", Classifier(token))):
             assert small.last(x).shape == (1, 1, 32)
+
+
+def test_a_frontier_shares_one_calibration(model, monkeypatch):
+    calls, calibrate = [], rank.calibrate
+    monkeypatch.setattr(rank, "calibrate", lambda *a, **k: calls.append(calibrate(*a, **k)))
+    target, data = Formulaic(), torch.randn(64, WIDTHS[0])
+    results = secateur.frontier(model, data=data, speedups=[1.25, 2], target=target)
+    alone = secateur.compile(model, data=data, speedup=1.25, target=target)
+    speedups = [target.milliseconds(model) / target.milliseconds(r.model) for r in results]
+    assert len(calls) == 2 and 1.25 <= speedups[0] < 1.4 and 2 <= speedups[1] < 2.2
+    assert results[0].plan.digest() == alone.plan.digest()
+
+
+def test_waves_give_the_widths_of_a_single_pass(model, monkeypatch):
+    data = torch.randn(400, WIDTHS[0])
+    single = secateur.compile(model, data=data, speedup=2, target=Formulaic())
+    monkeypatch.setattr(rank, "WAVE_BYTES", 1)
+    waves = secateur.compile(model, data=data, speedup=2, target=Formulaic())
+    assert waves.report.quality.divergence < 1.3 * single.report.quality.divergence
+
+
+@pytest.mark.parametrize(
+    ("criterion", "kept"),
+    [("magnitude", 0), ("activation", 1), ("taylor", 2), ("obd", 3), ("obs", 4)],
+)
+def test_each_criterion_keeps_its_own_favourite(criterion, kept):
+    """Channel 0 has the largest weights, 1 the largest effect on an output that hardly counts, 2 a
+    large mean, 3 the most variance but many near twins, and 4 is like no other."""
+    hidden, head = nn.Linear(3, 16), nn.Linear(16, 2, bias=False)
+    hidden.weight.data, hidden.bias.data = torch.zeros(16, 3), torch.zeros(16)
+    hidden.weight.data[0, 0], hidden.bias.data[1:3] = 50, torch.tensor([100.0, 10])
+    hidden.weight.data[3:, 1] = 1
+    hidden.weight.data[3, 1], hidden.weight.data[4] = 1.2, torch.tensor([0, 0, 1.0])
+    head.weight.data = torch.zeros(2, 16)
+    head.weight.data[0, 2:], head.weight.data[1, :2] = 0.1, torch.tensor([9.0, 1])
+    model = Formula(
+        lambda m, x: m.head(m.hidden(x)) * torch.tensor([1, 1e-5]), hidden=hidden, head=head
+    )
+    data = torch.randn(512, 3) * torch.tensor([1e-6, 1, 1])
+    ratio = 15 / 16 if criterion != "obs" else 14 / 16
+    (edit,) = halve(model, data=data, ratio=ratio, criterion=criterion).plan.edits
+    assert kept in edit.positions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +23,7 @@ class Loaded:
     model: Any
     example: Any = None
     is_guess: bool = False
+    name: str = ""
 
     def example_for(self, data: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
         """Data knows better than a guess. Guessed tokens and masks keep one shape."""
@@ -60,20 +61,19 @@ def load_named(name: str) -> Loaded:
             )
         return Loaded(Path(name))
     try:
-        if prefix == "timm":
-            return _from_timm(rest)
-        return _from_hub(rest) if prefix == "hf" else _from_factory(name)
+        hubs = {"timm": _from_timm, "hf": _from_hub}
+        return replace(hubs[prefix](rest) if prefix in hubs else _from_factory(name), name=name)
     except SecateurError:
         raise
     except Exception as error:
         raise InputError(f"cannot load {name}: {first_line(error)}") from error
 
 
-def _optional(package: str) -> ModuleType:
+def optional(package: str, distribution: str = "") -> ModuleType:
     try:
         return import_module(package)
     except ImportError as error:
-        raise InputError(f"this model needs {package}: pip install {package}") from error
+        raise InputError(f"this needs {package}: pip install {distribution or package}") from error
 
 
 def _noise(*shape: int) -> Any:
@@ -83,18 +83,20 @@ def _noise(*shape: int) -> Any:
 
 
 def _from_timm(name: str) -> Loaded:
-    model = _optional("timm").create_model(name, pretrained=True).eval()
+    model = optional("timm").create_model(name, pretrained=True).eval()
     return Loaded(model, _noise(1, *model.pretrained_cfg["input_size"]), is_guess=True)
 
 
 def _from_hub(name: str) -> Loaded:
     import torch
 
-    transformers = _optional("transformers")
+    transformers = optional("transformers")
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     architecture = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-    model = architecture.from_pretrained(name, use_safetensors=True, dtype=torch.float32).eval()
+    model = architecture.from_pretrained(
+        name, trust_remote_code=False, use_safetensors=True, dtype=torch.float32
+    ).eval()
     example = {}
     if model.main_input_name == "input_ids":
         length = min(USUAL_TOKENS, getattr(config, "max_position_embeddings", USUAL_TOKENS))

@@ -13,12 +13,15 @@ MOST_ITEMS = 32
 _VIEWS = {"reshape", "slice", "split", "transpose"}
 
 
+def chunk_size(graph: Graph) -> int:
+    made = (v for node in graph.nodes if node.op not in _VIEWS for v in node.outputs if v.varies)
+    return max(1, min(CHUNK_BYTES // max(4 * sum(value.size for value in made), 1), MOST_ITEMS))
+
+
 def chunked(graph: Graph, items: Sequence[Feeds]) -> list[list[Feeds]]:
     """Each chunk holds items of one shape. Chunks follow the order of their first items."""
-    made = (v for node in graph.nodes if node.op not in _VIEWS for v in node.outputs if v.varies)
-    item_bytes = 4 * sum(value.size for value in made)
     # Several chunks, where there are enough items, let some check a fit made on the others.
-    size = max(1, min(CHUNK_BYTES // max(item_bytes, 1), MOST_ITEMS, len(items) // 4))
+    size = max(1, min(chunk_size(graph), len(items) // 4))
     chunks: list[list[Feeds]] = []
     filling: dict[object, list[Feeds]] = defaultdict(list)
     for item in items:

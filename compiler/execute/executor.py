@@ -113,6 +113,10 @@ class Executor:
             self._derived.update(zip(node.outputs, results, strict=True))
         return self._derived[value]
 
+    def compact(self, value: Value) -> Array:
+        """The kept part of a constant's present contents."""
+        return self.cut.take(value, self.static(value).numpy(force=True))
+
     def read(self, frame: Frame, value: Value) -> Tensor:
         return self.static(value) if value.static else frame.tensors[value]
 
@@ -138,7 +142,9 @@ class Executor:
             frame.position = position + 1
 
     def run(self, items: Sequence[dict[str, Array]], tap: Tap | None = None) -> dict[Value, Tensor]:
-        frame = self.start(items)
+        return self.finish(self.start(items), tap)
+
+    def finish(self, frame: Frame, tap: Tap | None = None) -> dict[Value, Tensor]:
         self.advance(frame, len(self.nodes), tap)
         return frame.tensors
 
@@ -182,7 +188,7 @@ class Executor:
         for axis in rule.contracted + rule.paired:
             if self.cut.kept(axis) is not None:
                 place = node.inputs.index(axis.value)
-                inputs[place] = self._zero_removed(inputs[place], axis)
+                inputs[place] = self.zero_removed(inputs[place], axis)
         results: Any
         if node.run_torch:
             results = node.run_torch(*inputs, *controls)
@@ -190,8 +196,9 @@ class Executor:
             results = self._call_foreign(node, [*inputs, *controls])
         else:
             attrs = dict(node.attrs)
-            if attrs.pop("scales_by_width", False):
-                attrs["scale"] = self.cut.size(rule.paired[0]) ** -0.5
+            if node.op == "attention":
+                del attrs["scales_by_width"]
+                attrs["scale"] = self.attention_scale(node)
             if node.attrs_at and not all(value.static for value in node.controls):
                 attrs |= node.attrs_at(*(np.array(control.tolist()) for control in controls))
             if node.op in _SPANNING and any(self.cut.kept(a) is not None for a in rule.statistics):
@@ -200,6 +207,10 @@ class Executor:
                 inputs = [tensor.bfloat16() for tensor in inputs]
             results = OPS[node.op](*inputs, **attrs)
         return tuple(map(_widened, results if isinstance(results, list | tuple) else [results]))
+
+    def attention_scale(self, node: Node) -> float:
+        width = self.cut.size(node.inputs[0].axis(-1))
+        return float(width**-0.5 if node.attrs["scales_by_width"] else node.attrs["scale"])
 
     def _call_foreign(self, node: Node, operands: list[Tensor]) -> list[Tensor]:
         assert node.run_numpy is not None
@@ -215,7 +226,7 @@ class Executor:
                 results[0] = results[0] + (rough - rough.detach())
         return results
 
-    def _zero_removed(self, tensor: Tensor, axis: Axis) -> Tensor:
+    def zero_removed(self, tensor: Tensor, axis: Axis) -> Tensor:
         kept = torch.as_tensor(~self.cut.gone(axis))
         return torch.where(kept.view(-1, *[1] * (tensor.ndim - 1 - axis.dim)), tensor, 0)
 

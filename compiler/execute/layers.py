@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import ceil, prod
 
@@ -9,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..graph import Node
+from ..cut import Cut
+from ..graph import Node, Value
+from .executor import Executor
 from .ops import OPS, pad, product, window_pads
+from .writeback import Slot
 
 # A covariance costs the square of the width for each row, so wide layers get fewer rows a column.
 FEWEST_ROWS_A_COLUMN, MOST_ROWS_A_COLUMN, PRODUCTS = 12, 64, 2e11
@@ -54,11 +58,38 @@ class Layer:
         stored = matrix if self.is_conv or self.node.attrs["transposed"] else matrix.T
         return stored.reshape(self.node.inputs[1].shape)
 
-    def apply(self, x: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-        """The layer's output, had it this matrix and bias. It is computed in their type."""
-        weight, batch = self.weight(matrix), x.flatten(0, 1).to(matrix.dtype)
-        y: Tensor = OPS[self.node.op](batch, weight, bias, **self.node.attrs)
-        return y.reshape(*x.shape[:2], *y.shape[1:])
+    def effect(
+        self,
+        matrix: Tensor,
+        bias: Tensor,
+        tensors: Mapping[Value, Tensor],
+        slopes: Mapping[Value, Tensor],
+    ) -> Tensor:
+        """For each item, the first-order effect of adding these. It is computed in their type."""
+        x, gradient = tensors[self.node.inputs[0]], slopes[self.node.output]
+        batch = x.flatten(0, 1).to(matrix.dtype)
+        y: Tensor = OPS[self.node.op](batch, self.weight(matrix), bias, **self.node.attrs)
+        return (y.reshape(gradient.shape) * gradient).flatten(1).sum(1)
+
+    def kept(self, cut: Cut) -> tuple[Tensor, Tensor]:
+        """The outputs and the columns that stay, in their new order."""
+        rule = cut.analysis.rules[self.node]
+        outputs, channels = (
+            np.arange(axis.size) if (kept := cut.kept(axis)) is None else kept
+            for axis in (rule.produced[0], rule.contracted[0])
+        )
+        columns = channels[:, None] * self.taps + np.arange(self.taps)
+        return torch.as_tensor(outputs), torch.as_tensor(columns.ravel())
+
+    def kept_matrix(self, executor: Executor) -> Tensor:
+        outputs, columns = self.kept(executor.cut)
+        return self.matrix(executor.static(self.node.inputs[1]))[outputs][:, columns]
+
+    def add_to_kept(self, executor: Executor, slot: Slot, change: Tensor) -> None:
+        outputs, columns = self.kept(executor.cut)
+        whole = change.new_zeros(self.outputs, self.columns)
+        whole[outputs[:, None], columns] = change
+        slot.add(executor, self.weight(whole))
 
     @property
     def widens(self) -> bool:

@@ -23,6 +23,11 @@ BAND = 384
 TRIAL_SHARE = 0.35
 
 
+def ridge_for(columns: int, rows: int) -> float:
+    """As a share of each variance. A fit to few rows promises repairs that it cannot keep."""
+    return 0.005 + 0.25 * columns / rows
+
+
 def floored(spread: Tensor, mean: Tensor, count: int) -> Tensor:
     """What to scale a ridge by. Columns that barely vary, even all of them, still get one."""
     return spread + 1e-3 * spread.mean() + 1e-4 * count * mean.square().mean() + 1e-30
@@ -94,6 +99,7 @@ class Statistics:
     # The loss of zeroing each position, on axes that something other than a plain layer reads.
     saliency: dict[Axis, Tensor] = field(default_factory=dict)
     first_order: dict[Axis, Tensor] = field(default_factory=dict)  # the same, at plain layers
+    spreads: dict[Node, Tensor] = field(default_factory=dict)  # of a sparse layer's columns
     # For each layer and calibrated chunk, how much each item's rows matter; 0 for padding.
     row_weights: dict[Node, list[Tensor]] = field(default_factory=dict)
     trials: dict[Choice, Trial] = field(default_factory=dict)

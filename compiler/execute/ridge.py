@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from .moments import Moments, floored
+from .moments import Moments, floored, ridge_for
 from .ops import product
 
 # As shares of each column's variance, strongest first.
@@ -31,6 +33,13 @@ class _Fold:
         return inputs.scatter(mean), cross
 
 
+class Fit(NamedTuple):
+    matrix: Tensor  # (outputs, columns)
+    intercept: Tensor
+    mean: Tensor  # of the rows, if there is an intercept
+    covariance: Tensor  # about that, with a ridge that makes it safe to invert
+
+
 class Ridge:
     def __init__(self) -> None:
         self._folds: list[_Fold] = []
@@ -42,8 +51,7 @@ class Ridge:
             self._folds = [_Fold(rows.mean(0), targets.shape[1]) for _ in range(2)]
         self._folds[checks].add(rows, targets)
 
-    def solve(self, *, intercept: bool) -> tuple[Tensor, Tensor]:
-        """The matrix (columns, outputs) and the intercept."""
+    def solve(self, *, intercept: bool) -> Fit:
         count = sum(fold.inputs.count for fold in self._folds)
         share = intercept / count
         mean = torch.stack([f.inputs.mean() * f.inputs.count for f in self._folds]).sum(0) * share
@@ -77,4 +85,5 @@ class Ridge:
         scatter += check_scatter
         cross += check_cross
         matrix = fitted(RIDGES[place])
-        return matrix.float(), (target_mean - mean @ matrix).float()
+        scatter.diagonal().add_(ridge_for(len(mean), count) * spread)
+        return Fit(matrix.T.float(), (target_mean - mean @ matrix).float(), mean.float(), scatter)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from ...compiler.errors import InputError
-from ...compiler.graph import Array, Feeds, Shape
+from ...compiler.graph import Array, Feeds, Shape, check_size
 from ...compiler.samples import resized
 
 # Sizes tried for dynamic axes that nobody gave a size, until the model runs.
@@ -36,6 +36,7 @@ class Declared:
             )
 
     def invent(self, shape: Shape) -> Array:
+        check_size(self.name, shape)
         random = np.random.default_rng(0)
         if self.dtype.kind == "f" and "mask" not in self.name.lower():
             return np.asarray(random.standard_normal(shape), self.dtype)
@@ -51,7 +52,7 @@ def declared_inputs(model: onnx.ModelProto) -> list[Declared]:
         if info.name in weights:
             continue
         tensor = info.type.tensor_type
-        if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+        if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes() - {onnx.TensorProto.STRING}:
             raise InputError(f"the input '{info.name}' is not a tensor of numbers")
         dims = tuple(d.dim_value if d.dim_value > 0 else d.dim_param for d in tensor.shape.dim)
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)

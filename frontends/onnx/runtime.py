@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -108,7 +108,11 @@ def accepted(session: ort.InferenceSession, feeds: dict[str, Array]) -> dict[str
     return {spec.name: feeds[spec.name] for spec in session.get_inputs()}
 
 
-def run_model(model: onnx.ModelProto, feeds: dict[str, Array]) -> list[Array]:
-    """The outputs as a user gets them, with all optimisations on."""
+def predictor(model: onnx.ModelProto) -> Callable[[dict[str, Array]], list[Array]]:
+    """Gives the outputs as a user gets them, with all optimisations on."""
     session = open_session(model, session_options(optimize=True))
-    return list(session.run(None, accepted(session, feeds)))
+    return lambda feeds: list(session.run(None, accepted(session, feeds)))
+
+
+def run_model(model: onnx.ModelProto, feeds: dict[str, Array]) -> list[Array]:
+    return predictor(model)(feeds)

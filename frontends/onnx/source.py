@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -15,9 +15,13 @@ import onnx.inliner
 from onnx.external_data_helper import _get_all_tensors
 
 from ...compiler.cut import Cut, Weights
+from ...compiler.edits import Convert
 from ...compiler.errors import InputError, first_line
 from ...compiler.graph import Array, Feeds, Node, Shape, Value
 from ...compiler.plan import Origin
+from ...compiler.sparsity import Pattern
+from .annotation import annotate, annotated_pattern
+from .conversion import Ranges, calibrate_ranges, converted
 from .inputs import candidate_examples, declared_inputs, other_sizes
 from .lower_fused import FUSED
 from .lower_layers import LAYERS
@@ -25,7 +29,7 @@ from .lower_movement import MOVEMENT
 from .lower_quantized import QUANTIZED
 from .patch import Patch
 from .reader import Reader, captured_names
-from .runtime import Probe, run_model
+from .runtime import Probe, predictor
 from .storage import is_large
 
 LOWERINGS = LAYERS | MOVEMENT | QUANTIZED | FUSED
@@ -36,8 +40,8 @@ LARGEST_SIZE_TENSOR = 64
 class EmittedOnnx:
     form, notes = "onnx", ()
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self.model = model
+    def __init__(self, model: onnx.ModelProto, example: Feeds, pattern: Pattern | None) -> None:
+        self.model, self._example, self._pattern = annotate(model, pattern), example, pattern
 
     def run(self, feeds: Sequence[Feeds], taps: Sequence[Value]) -> list[dict[Value, Array]]:
         produced = {name for node in self.model.graph.node for name in node.output}
@@ -45,8 +49,15 @@ class EmittedOnnx:
         probe = Probe(self.model, (value.name for value in present))
         return [{value: arrays[value.name] for value in present} for arrays in map(probe, feeds)]
 
-    def outputs(self, feeds: Feeds) -> list[Array]:
-        return run_model(self.model, feeds)
+    def predictor(self) -> Callable[[Feeds], list[Array]]:
+        return predictor(self.model)
+
+    def ranges(self, items: Sequence[Feeds]) -> Ranges:
+        return calibrate_ranges(self.model, items)
+
+    def converted(self, conversion: Convert) -> EmittedOnnx:
+        model = converted(self.model, conversion, self._example)
+        return EmittedOnnx(model, self._example, self._pattern)
 
     def obstacles(self) -> list[Node]:
         return []
@@ -88,8 +99,11 @@ def _prepared(source: onnx.ModelProto) -> onnx.ModelProto:
 class OnnxSource:
     """`given` are example inputs and `shapes` the serving shapes; either may be incomplete."""
 
+    has_idle_weights = False
+
     def __init__(self, model: onnx.ModelProto, given: Feeds, shapes: Mapping[str, Shape]) -> None:
         self._model = _prepared(model)
+        self.pattern = annotated_pattern(self._model)
         self._declared = declared_inputs(self._model)
         self.example, arrays = self._first_run(given, shapes)
         self._reader = Reader(self._model, self.example, arrays)
@@ -173,4 +187,5 @@ class OnnxSource:
         return array, moves
 
     def emit(self, cut: Cut, refitted: Weights) -> EmittedOnnx:
-        return EmittedOnnx(Patch(self._reader, self._probe_size).apply(cut, refitted))
+        model = Patch(self._reader, self._probe_size).apply(cut, refitted)
+        return EmittedOnnx(model, self.example, cut.pattern or self.pattern)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from pathlib import Path
 
 import onnx
@@ -87,3 +88,4 @@ def write_model(model: onnx.ModelProto, path: Path) -> None:
         location=location,
         convert_attribute=True,
     )
+    shutil.copymode(path, path.with_name(location))  # onnx makes it private

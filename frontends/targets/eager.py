@@ -17,9 +17,11 @@ from ...compiler.execute.ops import OPS
 from ...compiler.graph import Feeds
 from ...compiler.kernels import Kernel, Operand, Step, is_fused_affine
 from ...compiler.protocols import Emitted
+from ...compiler.sparsity import HARDWARE_COLUMNS
 from ...compiler.timing import milliseconds
 from ..torch.calls import tensors_in
 from ..torch.emitted import EmittedModule
+from ..torch.sparse import TWO_OF_FOUR, compress, compressible
 from .machine import KERNEL_ROUNDS, machine_fingerprint
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -88,6 +90,9 @@ class EagerTorch:
             raise InputError("the target torch-cuda needs a CUDA device, and torch finds none")
         self.name, self.threads = f"torch-{device}", threads
         self._device, self._dtype = torch.device(device), DTYPES[dtype]
+        # Sparse tensor cores came with compute capability 8.
+        has_cores = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+        self.sparse_paths = [(TWO_OF_FOUR.name, "linear")] if has_cores and dtype != "fp32" else []
 
     def fingerprint(self) -> dict[str, str]:
         device = torch.cuda.get_device_name() if self._device.type == "cuda" else ""
@@ -113,6 +118,7 @@ class EagerTorch:
                 f"{self.name} runs torch modules; for an ONNX model use an ort- target"
             )
         module, call = model.for_timing().to(self._device, self._dtype), model.source.call
+        compress(compressible(module) if self.sparse_paths else [])
 
         def run(feeds: Feeds) -> object:
             with self._running():
@@ -145,6 +151,14 @@ class EagerTorch:
 
     def _operands(self, kernel: Kernel) -> dict[int | Operand, Tensor]:
         operands = (o for step in kernel for o in step.operands if isinstance(o, Operand))
-        return {
-            o: torch.full(o.shape, 0.01, dtype=self._dtype, device=self._device) for o in operands
-        }
+        tensors: dict[int | Operand, Tensor] = {o: self._full(o.shape) for o in operands}
+        if "sparsity" in (attrs := dict(kernel[0].attrs)):
+            weight = kernel[0].operands[1]
+            # torch packs (outputs, inputs) in whole tiles; a layer of other sizes gains nothing.
+            if attrs["transposed"] and not any(n % HARDWARE_COLUMNS for n in tensors[weight].shape):
+                tensors[weight][:, ::2] = 0
+                tensors[weight] = torch.sparse.to_sparse_semi_structured(tensors[weight])
+        return tensors
+
+    def _full(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.full(shape, 0.01, dtype=self._dtype, device=self._device)

@@ -47,6 +47,22 @@ class _Model:
     def full(self, shape: Shape) -> str:
         return self.constant(np.full(shape, 0.01, self.dtype))
 
+    def rounded(self, name: str) -> str:
+        """Through int8 and back, which the runtime fuses into the layers on both sides."""
+        grid = self.constant(0.1), self.constant(np.array(0, np.uint8))
+        result = self.node("QuantizeLinear", name, *grid)
+        result = self.node("DequantizeLinear", result, *grid)
+        self.shapes[result] = self.shapes[name]
+        return result
+
+    def integers(self, shape: Shape, axis: int) -> str:
+        """A stored tensor with a scale for each output channel."""
+        scale = np.full(shape[axis], 0.1, np.float32)
+        stored: tuple[Array, ...] = (np.ones(shape, np.int8), scale, np.zeros(shape[axis], np.int8))
+        name = self.node("DequantizeLinear", *map(self.constant, stored), axis=axis)
+        self.shapes[name] = shape
+        return name
+
     def wake_threads(self) -> None:
         """Inside a model the pool is already spinning; here it needs some work first."""
         self.feeds["wake"] = np.zeros((WAKING_SIDE, WAKING_SIDE), self.dtype)
@@ -167,6 +183,17 @@ def _attention(model: _Model, inputs: list[str], attrs: dict[str, Any]) -> str:
     return model.node("MatMul", weights, value)
 
 
+def _int8_layer(model: _Model, inputs: list[str], step: Step) -> str:
+    attrs, (x, weight, *bias) = {**dict(step.attrs), "shape": step.shape}, inputs
+    shape = model.shapes[weight]
+    if step.op == "linear":
+        weight = model.integers(shape[:: -1 if attrs["transposed"] else 1], 1)
+        return _linear(model, [model.rounded(x), weight, *bias], attrs | {"transposed": False})
+    y = _conv(model, [model.rounded(x), model.integers(shape, int(attrs["transposed"]))], attrs)
+    model.shapes[y] = step.shape
+    return model.rounded(y)
+
+
 BUILDERS: dict[str, Callable[[_Model, list[str], dict[str, Any]], str]] = {
     "attention": _attention,
     "axiswise": _axiswise,
@@ -202,6 +229,8 @@ def kernel_model(
             names[index] = model.node(
                 "Expand", ends[-1], model.constant(np.array(step.shape, np.int64))
             )
+        elif step.dtype == "int8" and step.op in ("conv", "linear"):
+            names[index] = _int8_layer(model, inputs, step)
         elif is_fused_affine(kernel, index):
             names[index] = inputs[0]
         else:

@@ -89,11 +89,16 @@ class OrtCpu(OrtProvider):
 
 def _kernel_times(profile: Path, kernel: Kernel) -> list[float]:
     microseconds, reorders, idle = defaultdict(list), {}, []
+    is_int8_conv = (kernel[0].op, kernel[0].dtype) == ("conv", "int8")
     for event in json.loads(profile.read_text()):
         if not (name := event["name"]).endswith("_kernel_time"):
             continue
         if name.startswith(IDLE):
             idle.append(event["dur"])
+        elif is_int8_conv:
+            # Inside a model the maps stay rounded, and in the layout that these kernels take.
+            if event["args"]["op_name"] in ("QLinearConv", "ConvTranspose"):
+                microseconds[name].append(event["dur"])
         elif not name.startswith(SCAFFOLD):
             microseconds[name].append(event["dur"])
             if event["args"]["op_name"] == "ReorderOutput":

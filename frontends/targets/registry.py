@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnxruntime as ort
 
 from ...compiler.errors import InputError
@@ -10,6 +12,12 @@ from .ort import OrtCpu, OrtProvider, target_name
 
 TORCH_TARGETS = ("torch-cpu", "torch-cuda")
 DTYPES = ("fp32", "fp16", "bf16")
+REGISTERED: dict[str, Callable[[int, str], Target]] = {}
+
+
+def register_target(name: str, make: Callable[[int, str], Target]) -> None:
+    """Make `target=name` available. `make` is given the thread count and the dtype."""
+    REGISTERED[name] = make
 
 
 def find_target(name: str | Target, threads: int = 1, dtype: str = "fp32") -> Target:
@@ -19,6 +27,8 @@ def find_target(name: str | Target, threads: int = 1, dtype: str = "fp32") -> Ta
         raise InputError(f"the thread count must be at least 1, not {threads}")
     if dtype not in DTYPES:
         raise InputError(f"there is no dtype '{dtype}'; they are {', '.join(DTYPES)}")
+    if name in REGISTERED:
+        return REGISTERED[name](threads, dtype)
     if name in TORCH_TARGETS:
         from .eager import EagerTorch
 
@@ -26,8 +36,8 @@ def find_target(name: str | Target, threads: int = 1, dtype: str = "fp32") -> Ta
     # Azure's provider calls a remote service, and runs no kernels.
     providers = {target_name(p): p for p in ort.get_available_providers() if "Azure" not in p}
     if name not in providers:
-        known = ", ".join([*providers, *TORCH_TARGETS])
+        known = ", ".join([*providers, *TORCH_TARGETS, *REGISTERED])
         raise InputError(f"there is no target '{name}'; those installed are {known}")
-    if dtype != "fp32":
-        raise InputError(f"{name} runs a model in its own types; --dtype is for the torch- targets")
+    if dtype == "bf16":
+        raise InputError(f"{name} takes fp32 or fp16; bf16 is for the torch- targets")
     return OrtCpu(threads) if name == "ort-cpu" else OrtProvider(providers[name], threads)

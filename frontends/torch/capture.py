@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import traceback
-import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +14,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ...compiler.errors import InputError, first_line
+from ...compiler.errors import InputError, first_line, quietly
 from .calls import Call, repeatably, tensors_in
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters warn about their insides, print partial graphs and draw random numbers."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()), repeatably():
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _user_line(error: BaseException) -> str:
@@ -86,7 +70,7 @@ def capture(
     for name, tensor in zip(filter(None, call.names), tensors_in((args, kwargs)), strict=True):
         shapes[tensor] = dict.fromkeys(dynamic.get(name, ()), torch.export.Dim.AUTO)
     try:
-        with _quietly():
+        with quietly(), repeatably():
             open_axes = shapes if any(dynamic.values()) else None
             program = torch.export.export(
                 module, args, kwargs, dynamic_shapes=open_axes, strict=False
@@ -130,7 +114,7 @@ def export_onnx(module: nn.Module, call: Call) -> onnx.ModelProto:
     args, kwargs = call.arguments
     names = [name for name in call.names if name]
     try:
-        with _quietly():
+        with quietly(), repeatably():
             try:
                 model = _translate(module, args, kwargs, names)
             except torch.onnx.OnnxExporterError:

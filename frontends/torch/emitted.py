@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -13,19 +14,24 @@ from torch import Tensor, fx, nn
 
 from ...compiler.analysis import Analysis
 from ...compiler.cut import Cut, Weights
+from ...compiler.edits import Convert
 from ...compiler.errors import InputError, first_line
 from ...compiler.execute.executor import to_tensor
 from ...compiler.graph import Array, Feeds, Node, Value
 from ...compiler.plan import Plan
 from ...compiler.samples import as_array
+from ...compiler.sparsity import SparseLayer
 from ...compiler.tolerance import relative_error, tolerance
-from ..onnx.runtime import run_model
+from ..onnx.annotation import annotate
+from ..onnx.conversion import Ranges, calibrate_ranges, converted
+from ..onnx.runtime import predictor, run_model
 from .attributes import ONE_TOKEN, Attributes, ClassMismatch, set_attributes
 from .calls import Call
 from .capture import export_onnx
 from .copies import copy_with, identity, structure_hash, weights_hash
 from .patch import Recorder, patch_graph
 from .restore import Restorer, Sightings
+from .sparse import mark
 from .swaps import swaps
 from .training import follow_in_training, training_fault
 
@@ -46,6 +52,12 @@ class EmittedModule:
         tensors = source.reader.tensors
         self._new = {identity(tensors[v]): to_tensor(a) for v, a in cut.weights(refitted).items()}
         self.notes: list[str] = []
+        self._marks = {
+            r.anchor.name: r.pattern.name
+            for r in cut.rewrites
+            if isinstance(r, SparseLayer) and r.anchor
+        }
+        self._conversion: Convert | None = None
         self.graph_module = patch_graph(source.reader, cut, self._contents)
 
     def _contents(self, tensor: Tensor) -> Tensor:
@@ -57,7 +69,7 @@ class EmittedModule:
     @cached_property
     def attributes(self) -> Attributes | ClassMismatch:
         """What makes the user's class compute the compact graph, or why nothing does."""
-        if self._cut.is_empty:
+        if not self._cut.changes_sizes:
             return {}
         if self._cut.trims:
             return self._with_hooks()
@@ -122,13 +134,11 @@ class EmittedModule:
                 part.training = parts[path].training
         self._at_birth = structure_hash(model), weights_hash(model)
         devices = {parameter.device for parameter in original.parameters()}
-        return model.to(devices.pop()) if len(devices) == 1 else model
+        return mark(model.to(devices.pop()) if len(devices) == 1 else model, self._marks)
 
     def _keep_trainable(self, attributes: Attributes) -> None:
         """Parameters that the capture never reached may still read channels that went."""
-        source, graph = self.source, self.source.graph
-        reached = {identity(source.reader.tensors[value]) for value in graph.constants}
-        idle = [name for name, p in source.module.named_parameters() if identity(p) not in reached]
+        source, idle = self.source, self.source.idle_parameters
         if not idle or self._cut.is_empty:
             return
         if training_fault(self._build(self._contents), source.call) and not training_fault(
@@ -153,7 +163,7 @@ class EmittedModule:
             )
 
     def for_timing(self) -> nn.Module:
-        return self._build(self._contents)
+        return mark(self._build(self._contents), self._marks)
 
     def as_graph_module(self) -> fx.GraphModule:
         """With symbolic sizes if the module can be captured so, and else for the example's only."""
@@ -184,24 +194,44 @@ class EmittedModule:
 
         return [run_once(item) for item in feeds]
 
-    def outputs(self, feeds: Feeds) -> list[Array]:
-        return [as_array(t) for t in self.source.call.fed(feeds).run(self._build(self._contents))]
+    def predictor(self) -> Callable[[Feeds], list[Array]]:
+        if self._conversion:
+            return predictor(self.onnx())
+        module, call = self._build(self._contents), self.source.call
+        return lambda feeds: [as_array(tensor) for tensor in call.fed(feeds).run(module)]
+
+    def ranges(self, items: Sequence[Feeds]) -> Ranges:
+        return calibrate_ranges(self._exported, items)
+
+    def converted(self, conversion: Convert) -> EmittedModule:
+        other = copy(self)
+        other._conversion = conversion
+        vars(other).pop("_finished", None)
+        return other
 
     @cached_property
     def _exported(self) -> ModelProto:
         return checked_export(self._build(self._contents), self.source.call)
 
+    def _finish(self, model: ModelProto) -> ModelProto:
+        if self._conversion:
+            model = converted(model, self._conversion, self.source.example)
+        return annotate(model, self._cut.pattern)
+
+    @cached_property
+    def _finished(self) -> ModelProto:
+        return self._finish(self._exported)
+
     def onnx(self) -> ModelProto:
-        return self._exported
+        return self._finished
 
     def current_onnx(self) -> ModelProto:
         """The bytes that were timed, unless the user has changed `model` since."""
-        if (
-            "_exported" in vars(self)
-            and (structure_hash(self.model), weights_hash(self.model)) == self._at_birth
-        ):
-            return self._exported
-        return checked_export(copy_with(self.model, Tensor.cpu).eval(), self.source.call)
+        now = structure_hash(self.model), weights_hash(self.model)
+        if "_exported" in vars(self) and now == self._at_birth:
+            return self._finished
+        module = copy_with(self.model, Tensor.cpu).eval()
+        return self._finish(checked_export(module, self.source.call))
 
 
 def checked_export(module: nn.Module, call: Call) -> ModelProto:

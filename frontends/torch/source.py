@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from functools import cached_property
 
 from torch import Tensor, nn
 
@@ -10,11 +11,13 @@ from ...compiler.cut import Cut, Weights
 from ...compiler.errors import InputError, first_line
 from ...compiler.graph import Feeds
 from ...compiler.plan import Origin
+from ...compiler.sparsity import Pattern
 from .calls import Call
 from .capture import capture
-from .copies import copy_with, structure_hash, weights_hash
+from .copies import copy_with, identity, structure_hash, weights_hash
 from .emitted import EmittedModule
 from .lower import read_graph
+from .sparse import MARKS
 
 
 class TorchSource:
@@ -28,6 +31,19 @@ class TorchSource:
         # makes modules drop what they cached for inference.
         self.module = copy_with(module, Tensor.cpu).train().eval()
         self.reader, self.graph = read_graph(self.module, capture(self.module, call, dynamic), call)
+
+    @cached_property
+    def idle_parameters(self) -> list[str]:
+        reached = {identity(self.reader.tensors[value]) for value in self.graph.constants}
+        return [name for name, p in self.module.named_parameters() if identity(p) not in reached]
+
+    @property
+    def pattern(self) -> Pattern | None:
+        return next(map(Pattern.parse, vars(self.original).get(MARKS, {}).values()), None)
+
+    @property
+    def has_idle_weights(self) -> bool:
+        return bool(self.idle_parameters)
 
     def check_item(self, item: Feeds) -> None:
         try:

@@ -13,13 +13,15 @@ from torch.utils import _pytree as pytree
 
 from ...compiler.analysis import Analysis
 from ...compiler.errors import InputError, first_line
-from ...compiler.plan import Plan, Record, read_record
+from ...compiler.plan import Plan
+from ...compiler.records import Record, read_record
 from .attributes import set_attributes
 from .calls import Call
 from .copies import copy_with, named_tensors, structure_hash
 from .emitted import EmittedModule
 from .masks import bake_masks
 from .source import TorchSource
+from .sparse import mark
 
 PLAN, MODULE, TENSORS = "plan.json", "module.json", "model.safetensors"
 
@@ -68,7 +70,7 @@ def write_module(emitted: EmittedModule, model: nn.Module, folder: Path) -> None
     tensors = {
         name: tensor.detach().cpu().contiguous().clone() for name, tensor in first_names.values()
     }
-    safetensors.torch.save_file(tensors, folder / TENSORS)
+    (folder / TENSORS).write_bytes(safetensors.torch.save(tensors))
 
 
 def read_module(folder: Path, fresh: nn.Module) -> nn.Module:
@@ -91,7 +93,8 @@ def read_module(folder: Path, fresh: nn.Module) -> nn.Module:
     contents = {id(tensor): saved[name] for name, tensor in named_tensors(model) if name in saved}
     if lacking := [name for name, p in model.named_parameters() if id(p) not in contents]:
         raise InputError(f"{folder / TENSORS} lacks '{lacking[0]}'")
-    return copy_with(model, lambda t: contents.get(id(t), t).to(t.device, copy=True)).eval()
+    model = copy_with(model, lambda t: contents.get(id(t), t).to(t.device, copy=True))
+    return mark(model.eval(), plan.marks)
 
 
 def _example_call(arguments: _Arguments) -> Call:

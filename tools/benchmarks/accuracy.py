@@ -43,7 +43,7 @@ FINAL_SECONDS = 5.0
 
 
 def run_command(arguments: list[str], report: Path) -> tuple[float, float]:
-    """Seconds and peak gigabytes. A process inherits its parent's peak, so a small one starts it."""
+    """Seconds and peak gigabytes. A child inherits its parent's peak, so a small one starts it."""
     starter = "import os, sys; os.spawnv(os.P_WAIT, sys.argv[1], sys.argv[1:]) and sys.exit(1)"
     peak = "import resource as r; print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)"
     command = [sys.executable, "-c", f"{starter}; {peak}", sys.executable, "-m", "secateur"]
@@ -100,7 +100,6 @@ class Bench:
 
     def run(self, tool: str, label: str, goal: float, source: str, options: list[str]) -> Row:
         row, example = Row(self.name, label, goal, self.task.unit), self.task.example
-        small: onnx.ModelProto | None
         if tool == "secateur":
             path, row.seconds, row.gigabytes = self.compile(source, [f"--speedup={goal}", *options])
             small = onnx.load(path)
@@ -112,9 +111,6 @@ class Bench:
             except Exception as error:
                 row.failure = first_line(error)
                 return row
-        if small is None:
-            row.failure = "out of reach"
-            return row
         # Timed afresh, so that the figure is not the one by which a search stopped.
         baseline = self.task.export(self.task.module) if tool == "torch-pruning" else self.dense
         row.speedup = bench(baseline, small, example, seconds=FINAL_SECONDS).speedup

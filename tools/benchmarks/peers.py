@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -29,25 +29,28 @@ DROPPED_BLOCKS = 1 / 3
 Pruner = Callable[[float], tuple[onnx.ModelProto, Any]]
 
 
-def at_speedup(
-    prune: Pruner, dense: onnx.ModelProto, example: Feeds, goal: float
-) -> tuple[onnx.ModelProto, Any] | None:
-    """What `prune` gives at the ratio whose measured speedup is the goal, if there is one."""
+class Reached(NamedTuple):
+    speedup: float
+    model: onnx.ModelProto
+    module: Any
+
+
+def at_speedup(prune: Pruner, dense: onnx.ModelProto, example: Feeds, goal: float) -> Reached:
+    """What `prune` gives at the ratio whose measured speedup is nearest to the goal."""
     ratio, points, trials = 1 - 1 / goal, [(0.0, 1.0)], []
     for _ in range(MOST_TRIALS):
         pruned = prune(ratio)
         speedup = bench(dense, pruned[0], example, seconds=TRIAL_SECONDS).speedup
-        trials.append((abs(speedup / goal - 1), pruned))
+        trials.append(Reached(speedup, *pruned))
         if SHORTEST <= speedup / goal <= LONGEST:
-            return pruned
+            break
         points.append((ratio, 1 / speedup))
         (a, time_a), (b, time_b) = sorted(points, key=lambda p: abs(p[1] - 1 / goal))[:2]
         slope = min((time_b - time_a) / (b - a), -0.05)
         ratio = float(np.clip(a + (1 / goal - time_a) / slope, 0.01, HIGHEST_RATIO))
         if any(ratio == tried for tried, _ in points):
             break
-    miss, nearest = min(trials, key=lambda trial: trial[0])
-    return nearest if miss < 0.1 else None
+    return min(trials, key=lambda trial: abs(trial.speedup - goal))
 
 
 def closest(task: Task, dense: onnx.ModelProto, models: list[onnx.ModelProto]) -> onnx.ModelProto:
@@ -101,7 +104,7 @@ def hints(module: nn.Module, example: Feeds) -> tuple[set[str], dict[str, int]]:
     return inner, {node.name: group.width for group in even for node in group.producers}
 
 
-def torch_pruning(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.ModelProto | None:
+def torch_pruning(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.ModelProto:
     """Taylor ranking with labels, over inner widths and perhaps heads; norms are re-estimated."""
     module = task.module
     inner, all_heads = hints(module, task.example)
@@ -122,11 +125,12 @@ def torch_pruning(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.Model
                 setattr(parent, size, round(getattr(source, size) * share))
         return task.export(small), small
 
-    baseline, found = task.export(module), []
-    for heads in [{}, all_heads] if all_heads else [{}]:
-        if pruned := at_speedup(partial(prune, heads), baseline, task.example, goal):
-            found.append(task.export(pruned[1]) if _renormalise(task, pruned[1]) else pruned[0])
-    return closest(task, dense, found) if found else None
+    baseline, options = task.export(module), [{}, all_heads] if all_heads else [{}]
+    found = [at_speedup(partial(prune, heads), baseline, task.example, goal) for heads in options]
+    enough = min(0.9 * goal, max(reached.speedup for reached in found))
+    fast = (reached for reached in found if reached.speedup >= enough)
+    models = [task.export(r.module) if _renormalise(task, r.module) else r.model for r in fast]
+    return closest(task, dense, models)
 
 
 @torch.no_grad()
@@ -141,7 +145,7 @@ def _renormalise(task: Task, module: nn.Module) -> bool:
     return bool(norms)
 
 
-def onnxsim(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.ModelProto | None:
+def onnxsim(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.ModelProto:
     """Dropped blocks, activation-weighted widths ranked globally, and its least-squares refit."""
     import onnxsim as tool
 
@@ -162,11 +166,11 @@ def onnxsim(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.ModelProto 
             model = tool.apply_attention_head_wanda_pruning(model, some, sparsity=ratio)
         return model, None
 
-    for with_heads in (False, True):
-        if pruned := at_speedup(partial(prune, with_heads), dense, task.example, goal):
-            refitted = tool.apply_pruning_finetune(shallow, pruned[0], items[:FINETUNE_SAMPLES])
-            return closest(task, dense, [pruned[0], refitted])
-    return None
+    reached = at_speedup(partial(prune, False), dense, task.example, goal)
+    if reached.speedup < 0.9 * goal:
+        reached = at_speedup(partial(prune, True), dense, task.example, goal)
+    refitted = tool.apply_pruning_finetune(shallow, reached.model, items[:FINETUNE_SAMPLES])
+    return closest(task, dense, [reached.model, refitted])
 
 
 PEERS = {"torch-pruning": torch_pruning, "onnxsim": onnxsim}

@@ -1,0 +1,234 @@
+"""Distils the pruned model from its teachers, and keeps the best weights on the selection split."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ..compiler.cut import Cut
+from ..compiler.execute.augment import augmented
+from ..compiler.execute.batching import chunk_size, chunked
+from ..compiler.execute.checkpoints import Checkpoint
+from ..compiler.execute.executor import Executor, to_tensor
+from ..compiler.execute.student import Student
+from ..compiler.graph import Array, Feeds
+from ..compiler.recovery import cubic_schedule
+from ..compiler.report import Recovered, TeacherErrors
+from ..compiler.samples import labels_of
+from .job import Job
+from .scoring import labels_fit
+
+EVALUATIONS, MOST_SELECTION_ITEMS = 6, 256
+CHECKPOINT_SECONDS = 60
+GRADUAL_SHARE = 0.6  # of the steps; the rest train the final shape
+LARGEST_GRADIENT = 1.0
+
+
+def recover(job: Job) -> None:
+    if job.settings.recovery and (job.teachers or not job.cut.is_empty):
+        _Run(job).run()
+
+
+class _Run:
+    def __init__(self, job: Job) -> None:
+        assert job.samples is not None and job.settings.recovery is not None
+        self.job, self.recovery, self._graph = job, job.settings.recovery, job.analysis.graph
+        self._rank, self._processes = (
+            (dist.get_rank(), dist.get_world_size()) if job.is_distributed else (0, 1)
+        )
+        self._selection = chunked(self._graph, job.samples.held_back[:MOST_SELECTION_ITEMS])
+        self._alike: dict[object, list[Feeds]] = defaultdict(list)
+        for item in job.samples.fit:
+            self._alike[tuple(array.shape for array in item.values())].append(item)
+        start = job.folded if self.recovery.gradual else job.refitted
+        self.student = Student(job.cut, start, job.teachers or [job.analysis], self.recovery)
+        self.optimizer = torch.optim.Adam(self.student.groups(), betas=(0.9, 0.98))
+        self._checkpoint = Checkpoint(self.recovery.checkpoints, self._key())
+        self._labels = self._selection_labels()
+
+    def _key(self) -> str:
+        job = self.job
+        assert job.samples is not None
+        plain = {
+            k: v for k, v in asdict(self.recovery).items() if k != "checkpoints" and not callable(v)
+        }
+        parts = [job.origin, job.plan().edits, plain, job.samples.digest, job.settings.seed]
+        return hashlib.sha256(
+            repr([*parts, job.teacher_origins, self._processes]).encode()
+        ).hexdigest()
+
+    def run(self) -> None:
+        job, student, steps = self.job, self.student, self.recovery.steps
+        given = Executor(job.analysis, student.losses.wanted, job.cut, job.refitted, rough=True)
+        before, taught, predicted_before = self._judge(given)
+        classes = student.losses.outputs[0].value.shape[-1:]
+        if self._labels is not None and not (
+            len(taught) and labels_fit(taught, self._labels, *classes)
+        ):
+            self._labels = None
+        self.done, self.best, self.best_step = 0, before, 0
+        self.best_weights: list[Tensor] = []
+        self._resume()
+        self._train()
+        predicted = predicted_before
+        if self.best_weights:
+            for weight, best in zip(student.weights, self.best_weights, strict=True):
+                weight.copy_(best)
+            job.refitted = {**job.refitted, **student.compact()}
+            predicted = self._judge(student.executor)[2]
+        errors = self._teacher_errors(taught, predicted_before, predicted)
+        job.recovered = Recovered(steps, self.best_step, before, self.best, errors)
+
+    def _train(self) -> None:
+        job, student, steps = self.job, self.student, self.recovery.steps
+        model = (
+            DistributedDataParallel(student, find_unused_parameters=True)
+            if job.is_distributed
+            else student
+        )
+        saved = time.monotonic()
+        for step in job.progress(range(self.done, steps), "Recovering"):
+            cut = student.executor.cut = self._cut_at(step + 1)
+            self._step(model, step)
+            self.done = step + 1
+            is_due = self.done % max(steps // EVALUATIONS, 1) == 0 or self.done == steps
+            if is_due and cut is job.cut:
+                student.bind()
+                if (divergence := self._judge(student.executor)[0]) < self.best:
+                    self.best, self.best_step = divergence, self.done
+                    self.best_weights = [weight.detach().clone() for weight in student.weights]
+            if not self._rank and (is_due or time.monotonic() - saved > CHECKPOINT_SECONDS):
+                self._checkpoint.save(self._state())
+                saved = time.monotonic()
+
+    def _cut_at(self, step: int) -> Cut:
+        job = self.job
+        share = cubic_schedule(step, max(round(GRADUAL_SHARE * self.recovery.steps), 1))
+        if not self.recovery.gradual or share == 1:
+            return job.cut
+        removed = []
+        for group in job.analysis.prunable:
+            order = job.rankings[group].order.ravel() if group in job.rankings else group.units
+            leaving = order[job.cut.removed[order]]
+            removed.append(leaving[: round(share * len(leaving))])
+        return Cut(job.analysis, removed, job.cut.rewrites)
+
+    def _step(self, model: torch.nn.Module, step: int) -> None:
+        """Each step has its own seed, so a resumed run repeats an unbroken one."""
+        seeds = np.random.SeedSequence([self.job.settings.seed, step, self._rank])
+        torch.default_generator.manual_seed(int(seeds.generate_state(1)[0]))
+        rate = self.recovery.learning_rate * self.recovery.schedule(
+            (step + 0.5) / self.recovery.steps
+        )
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group["scale"]
+        parts = list(self._parts(np.random.default_rng(seeds)))
+        for index, (inputs, labels) in enumerate(parts, start=1):
+            is_shared = isinstance(model, DistributedDataParallel) and index < len(parts)
+            waiting = cast(DistributedDataParallel, model).no_sync() if is_shared else nullcontext()
+            with torch.enable_grad(), waiting:
+                (model(inputs, labels) / len(parts)).backward()
+        size = torch.nn.utils.clip_grad_norm_(self.student.parameters(), LARGEST_GRADIENT)
+        if size.isfinite():
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.student.reapply_masks()
+
+    def _parts(self, random: np.random.Generator) -> Iterator[tuple[list[Tensor], Tensor | None]]:
+        """This process's share of a batch, in pieces that fit in memory."""
+        assert self.job.samples is not None
+        pools, size = list(self._alike.values()), self.job.samples.batch_size
+        pool = pools[
+            random.choice(len(pools), p=[len(p) / len(self.job.samples.fit) for p in pools])
+        ]
+        count = max(self.recovery.batch_size // size // self._processes, 1)
+        items = [pool[i] for i in random.choice(len(pool), count, replace=count > len(pool))]
+        stacks = {
+            v.name: to_tensor(np.stack([item[v.name] for item in items]))
+            for v in self._graph.inputs
+        }
+        views, shares = self._viewed(stacks)
+        labels = None
+        if self._labels is not None and self.recovery.alpha:
+            own = to_tensor(np.concatenate([labels_of(item) for item in items])).float()
+            shares = torch.ones_like(own) if shares is None else shares.to(own)
+            labels = torch.stack([own, own.roll(1), shares]).view(3, count, -1)
+        pieces = -(-count // chunk_size(self._graph))
+        for rows in torch.arange(count).tensor_split(pieces):
+            yield (
+                [view[rows] for view in views],
+                None if labels is None else labels[:, rows].flatten(1),
+            )
+
+    def _viewed(self, stacks: dict[str, Tensor]) -> tuple[list[Tensor], Tensor | None]:
+        augment, shares = self.recovery.augment, None
+        batch = {name: t.flatten(0, 1) if t.ndim > 1 else t for name, t in stacks.items()}
+        if callable(augment):
+            batch = augment(batch)
+        elif augment:
+            with torch.device("cpu"):  # where the seeded generator is
+                batch, shares = augmented(batch)
+        return [batch[name].reshape(t.shape) for name, t in stacks.items()], shares
+
+    def _judge(self, executor: Executor) -> tuple[float, Array, Array]:
+        """The divergence on the selection split, and the teachers' and the student's classes."""
+        losses, total, classes = self.student.losses, 0.0, [torch.zeros(2, 0).long()]
+        for chunk in self._selection:
+            frame = executor.start(chunk)
+            taught = losses.teach(list(frame.tensors.values()))
+            for output, rows, targets in losses.rows(executor.finish(frame), taught):
+                target = torch.stack(targets).mean(0)
+                total += float(output.divergence(target, rows).mean()) * len(chunk)
+                if output is losses.outputs[0] and output.kind != "features":
+                    classes.append(torch.stack([target.argmax(-1), rows.argmax(-1)]))
+        theirs, own = torch.cat(classes, 1).numpy(force=True)
+        return total / sum(map(len, self._selection)), theirs, own
+
+    def _selection_labels(self) -> Array | None:
+        labels = [labels_of(item) for chunk in self._selection for item in chunk]
+        known = [own for own in labels if own is not None]
+        return np.concatenate(known) if len(known) == len(labels) else None
+
+    def _teacher_errors(self, taught: Array, before: Array, after: Array) -> TeacherErrors | None:
+        if self._labels is None:
+            return None
+        wrong = taught != self._labels
+        right_before, right_after = (
+            int((own == self._labels)[wrong].sum()) for own in (before, after)
+        )
+        return TeacherErrors(
+            int(wrong.sum()), right_before, right_after, int((after == taught)[wrong].sum())
+        )
+
+    def _state(self) -> dict[str, Tensor]:
+        progress = torch.tensor([self.done, self.best, self.best_step], dtype=torch.float64)
+        state = {"progress": progress, **self.student.state_dict(prefix="student/")}
+        state |= {f"best/{index}": weight for index, weight in enumerate(self.best_weights)}
+        moments = self.optimizer.state_dict()["state"].items()
+        return state | {f"adam/{i}/{name}": t for i, own in moments for name, t in own.items()}
+
+    def _resume(self) -> None:
+        if not (state := self._checkpoint.load()):
+            return
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in state.items():
+            folder, _, leaf = name.rpartition("/")
+            parts[folder][leaf] = tensor
+        done, self.best, best_step = state["progress"].tolist()
+        self.done, self.best_step = int(done), int(best_step)
+        self.student.load_state_dict(parts["student"])
+        self.best_weights = [parts["best"][str(index)] for index in range(len(parts["best"]))]
+        moments = {int(name[5:]): own for name, own in parts.items() if name.startswith("adam/")}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        self.job.notes.append(f"Recovery went on from step {self.done} of its checkpoint.")
