@@ -36,7 +36,7 @@ def time_in_turns(
     while True:
         turns.append([[milliseconds(run) for _ in range(RUNS_IN_A_TURN)] for run in runs])
         spent = time.perf_counter() - start
-        is_settled = settles and spent > seconds / 4 and _is_settled(turns)
+        is_settled = settles and spent > seconds / 2 and _is_settled(turns)
         if len(turns) >= FEWEST_TURNS and (
             spent >= seconds or len(turns) >= most_turns or is_settled
         ):

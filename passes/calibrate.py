@@ -46,7 +46,7 @@ class _Calibration:
             for axis in analysis.rules[node].contracted
             if analysis.shares(axis).keys() & groups
         ]
-        self._ranked = {node for group in groups for node in group.consumers if Layer.fits(node)}
+        self._ranked = {layer.node for group in groups for layer in job.readers(group)}
         self._ranked &= set(nodes)
         self._sparse = {layer.node for layer in job.sparse if is_first}
         self._layers = [

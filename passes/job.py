@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from math import ceil
 
 import torch
 
@@ -17,6 +18,8 @@ from ..compiler.cost import Choice, CostModel
 from ..compiler.cut import Cut, Weights
 from ..compiler.edits import Bake, Convert
 from ..compiler.execute.batching import chunked
+from ..compiler.execute.layers import Layer
+from ..compiler.execute.memory import release_memory
 from ..compiler.execute.moments import Statistics
 from ..compiler.goal import Goal
 from ..compiler.graph import Feeds, Node
@@ -41,6 +44,9 @@ from ..compiler.samples import FIT_SAMPLES, Samples
 from ..compiler.settings import Settings
 from ..compiler.sparsity import SparseLayer
 from ..compiler.timing import time_in_turns
+
+# What the statistics of one pass over the samples may take.
+WAVE_BYTES = 3 * 2**29
 
 
 @dataclass
@@ -166,6 +172,11 @@ class Job:
             self.for_timing(Cut(self.analysis)) if is_halved else self.baseline
         )
 
+    def readers(self, choice: Group | SparseLayer) -> list[Layer]:
+        """Whose statistics rank it: its plain layers, thinned out if those would not fit."""
+        layers = [Layer(node) for node in choice.consumers if Layer.fits(node)]
+        return layers[:: ceil(2 * sum(x.statistics_bytes for x in layers) / WAVE_BYTES) or 1]
+
     def generator(self, offset: int = 0) -> torch.Generator:
         return torch.Generator(self.settings.device).manual_seed(self.settings.seed + offset)
 
@@ -174,6 +185,7 @@ class Job:
         """Counts seconds towards `name`, less those of any stage inside it."""
         start, before = time.perf_counter(), sum(self.seconds.values())
         yield
+        release_memory()
         spent = time.perf_counter() - start - (sum(self.seconds.values()) - before)
         self.seconds[name] = self.seconds.get(name, 0) + spent
 

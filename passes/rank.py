@@ -10,13 +10,11 @@ from ..compiler.sparsity import SparseLayer
 from .calibrate import calibrate
 from .gates import rank_gates
 from .heads import rank_heads
-from .job import Job
+from .job import WAVE_BYTES, Job
 from .magnitude import rank_by_magnitude
 from .rescale import rescale_losses
 from .sparsity import rank_sparse
 from .surgeon import rank_by_surgeon
-
-WAVE_BYTES = 3 * 2**29
 
 
 def rank(job: Job) -> None:
@@ -41,9 +39,8 @@ def _waves(job: Job) -> Iterator[list[Group | SparseLayer]]:
     wave: list[Group | SparseLayer] = []
     layers: set[Layer] = set()
     for group in (choice for choice in job.legal if isinstance(choice, Group | SparseLayer)):
-        own = {Layer(node) for node in group.consumers if Layer.fits(node)}
-        held = sum(x.columns**2 + min(x.columns, x.outputs) ** 2 for x in layers | own)
-        if wave and 4 * held > WAVE_BYTES:
+        own = set(job.readers(group))
+        if wave and sum(layer.statistics_bytes for layer in layers | own) > WAVE_BYTES:
             yield wave
             wave, layers = [], set()
         wave.append(group)

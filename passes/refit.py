@@ -15,6 +15,7 @@ from torch import Tensor
 from ..compiler.execute.bases import OutputMap
 from ..compiler.execute.executor import Executor, Frame
 from ..compiler.execute.layers import Layer, rows_for, sample_rows
+from ..compiler.execute.memory import release_memory
 from ..compiler.execute.ops import product
 from ..compiler.execute.ridge import Ridge
 from ..compiler.execute.sparse import by_surgeon
@@ -66,6 +67,7 @@ class _Sweep:
             for chunk in job.chunks[len(self._frames) : room[self._position[node]]]:
                 self._frames.append((self.dense.start(chunk), self.pruned.start(chunk)))
             written += self._refit(Layer(node), slot)
+            release_memory()
         return self._compact(written)
 
     def _compact(self, values: list[Value]) -> dict[Value, Array]:

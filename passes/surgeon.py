@@ -36,10 +36,10 @@ def rank_by_surgeon(job: Job, groups: Sequence[Group]) -> None:
     executor, statistics = Executor(job.analysis, (), rough=True), job.statistics
     saliency, criterion = _saliency(job), job.settings.criterion
     scores = magnitudes(job.analysis) if criterion == MAGNITUDE else None
-    uses = Counter(node for group in groups for node in group.consumers)
+    uses = Counter(layer.node for group in groups for layer in job.readers(group))
     for group in job.progress(groups, "Ranking channels"):
         readers = []
-        for node in (node for node in group.consumers if node in statistics.inputs):
+        for node in (layer.node for layer in job.readers(group) if layer.node in statistics.inputs):
             readers.append(_Reader(job, executor, Layer(node), group))
             uses[node] -= 1
             if not uses[node]:
@@ -47,12 +47,14 @@ def rank_by_surgeon(job: Job, groups: Sequence[Group]) -> None:
         if criterion in CRITERIA:
             scores = sum((reader.scores(CRITERIA[criterion]) for reader in readers), saliency)
         ranking = job.rankings[group] = _eliminate(group, readers, saliency, scores)
-        if job.has_speed_goal and len(readers) == len(group.consumers):
-            steps, nodes = trial_steps(group.steps), group.consumers
+        if job.has_speed_goal and readers and all(map(Layer.fits, group.consumers)):
+            steps, nodes = trial_steps(group.steps), [reader.layer.node for reader in readers]
             units = ranking.order[:steps].ravel()
             changes = {reader.layer: reader.change_without(units) for reader in readers}
             sources, seen = [node.output for node in nodes], [node.inputs[0] for node in nodes]
-            statistics.trials[group] = Trial(sources, seen, partial(_effect, changes), steps)
+            statistics.trials[group] = Trial(
+                sources, seen, partial(_effect, changes, len(group.consumers) / len(readers)), steps
+            )
     for gathered in (
         statistics.inputs,
         statistics.gradients,
@@ -64,11 +66,12 @@ def rank_by_surgeon(job: Job, groups: Sequence[Group]) -> None:
 
 def _effect(
     changes: Mapping[Layer, tuple[Tensor, Tensor]],
+    thinning: float,
     tensors: Mapping[Value, Tensor],
     slopes: Mapping[Value, Tensor],
 ) -> Tensor:
     each = [layer.effect(*change, tensors, slopes) for layer, change in changes.items()]
-    return torch.stack(each).sum(0)
+    return torch.stack(each).sum(0) * thinning
 
 
 def _saliency(job: Job) -> Array:

@@ -22,9 +22,7 @@ def test_a_heads_slices_are_its_rows_in_each_third():
     model, args = CASES["fused_qkv"].build()
     analysis = secateur.analyze(model, args)
     (heads,) = analysis.prunable
-    rows = next(
-        s for s in analysis.slices(heads) if s.tensor.endswith("qkv.weight") and s.axis == 0
-    )
+    rows = next(s for s in analysis.slices(heads) if s.tensor == "stem.weight" and s.axis == 0)
     assert (
         rows.positions
         == np.arange(len(model.get_parameter(rows.tensor)))

@@ -92,6 +92,10 @@ class Layer:
         slot.add(executor, self.weight(whole))
 
     @property
+    def statistics_bytes(self) -> int:
+        return 4 * (self.columns**2 + min(self.columns, self.outputs) ** 2)
+
+    @property
     def widens(self) -> bool:
         """If so, it is cheaper to work with the gradient at the columns than at the outputs."""
         return self.outputs > self.columns

@@ -17,7 +17,7 @@ def _attribute(node: onnx.NodeProto, name: str) -> onnx.AttributeProto:
     return next((a for a in node.attribute if a.name == name), onnx.AttributeProto())
 
 
-def _weights(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto, int]]:
+def layer_weights(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto, int]]:
     """Each layer's stored weight, and the axis that the layer sums over."""
     producers = {name: node for node in graph.node for name in node.output}
     stored = {tensor.name: tensor for tensor in graph.initializer}
@@ -47,7 +47,7 @@ def annotate(model: onnx.ModelProto, pattern: Pattern | None) -> onnx.ModelProto
     others = [entry for entry in model.metadata_props if entry.key != KEY]
     entries = {
         name: {"tensor": name, "pattern": pattern.name, "axis": axis}
-        for name, tensor, axis in (_weights(model.graph) if pattern else ())
+        for name, tensor, axis in (layer_weights(model.graph) if pattern else ())
         if pattern and pattern.holds(onnx.numpy_helper.to_array(tensor), axis)
     }
     del model.metadata_props[:]

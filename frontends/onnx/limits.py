@@ -22,6 +22,11 @@ def _subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
         yield from [attribute.g] * attribute.HasField("g") + list(attribute.graphs)
 
 
+def _check_text(names: Iterable[str | bytes]) -> None:
+    if any(isinstance(name, bytes) for name in names):  # how protobuf gives what is not UTF-8
+        raise InputError("the model is damaged: a name in it is not text")
+
+
 def check_limits(model: onnx.ModelProto) -> None:
     functions = {(function.domain, function.name): function for function in model.functions}
 
@@ -34,15 +39,18 @@ def check_limits(model: onnx.ModelProto) -> None:
             raise InputError(
                 f"the model nests graphs or functions more than {DEEPEST_NESTING} deep"
             )
-        names = (n for node in nodes for n in (node.name, *node.input, *node.output))
-        if any(isinstance(name, bytes) for name in names):  # how protobuf gives what is not UTF-8
-            raise InputError("the model is damaged: a name in it is not text")
+        for node in nodes:
+            attributes = (attribute.name for attribute in node.attribute)
+            _check_text(
+                [node.name, node.op_type, node.domain, *node.input, *node.output, *attributes]
+            )
         keys = [(node.domain, node.op_type) for node in nodes]
         own = sum(inlined(key, depth + 1) if key in functions else 1 for key in keys)
         return own + sum(counted(graph.node, depth + 1) for graph in _subgraphs(nodes))
 
     if (count := counted(model.graph.node, 0)) > MOST_NODES:
         raise InputError(f"the model has {count:,} nodes; the limit is {MOST_NODES:,}")
+    _check_text(info.name for info in (*model.graph.input, *model.graph.initializer))
     if model.graph.sparse_initializer:
         raise InputError("the model stores sparse tensors, which are not supported")
     for tensor in model.graph.initializer:

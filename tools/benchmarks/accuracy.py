@@ -3,7 +3,7 @@
 python -m secateur.tools.benchmarks.accuracy DATA FOLDER [-- COMPILE_OPTIONS]
 
 FOLDER keeps the exports and every result, so a run goes on where the last one stopped. It ends
-by writing accuracy.md and accuracy.svg there.
+by writing a table and a plot there. A speedup of 1 leaves the goal to COMPILE_OPTIONS.
 """
 
 from __future__ import annotations
@@ -101,7 +101,9 @@ class Bench:
     def run(self, tool: str, label: str, goal: float, source: str, options: list[str]) -> Row:
         row, example = Row(self.name, label, goal, self.task.unit), self.task.example
         if tool == "secateur":
-            path, row.seconds, row.gigabytes = self.compile(source, [f"--speedup={goal}", *options])
+            path, row.seconds, row.gigabytes = self.compile(
+                source, [f"--speedup={goal}"] * (goal > 1) + list(options)
+            )
             small = onnx.load(path)
             forward = bench(self.dense, None, example, threads=os.cpu_count() or 1, seconds=2)
             row.forward_ms = forward.before.median_ms
@@ -133,9 +135,10 @@ def store_row(path: Path, row: Row) -> None:
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("options", nargs=-1)
 @click.option("--case", "cases", multiple=True, default=CASES, metavar="TASK=MODEL@SPEEDUPS")
-@click.option("--tool", "tools", multiple=True, default=TOOLS, type=click.Choice(TOOLS))
+@click.option("--tool", "tools", multiple=True, default=TOOLS[:3], type=click.Choice(TOOLS))
 @click.option("--source", default="onnx", type=click.Choice(["onnx", "torch"]))
 @click.option("--stride", default=1, help="Score every so many WikiText windows.")
+@click.option("--table", default="accuracy", help="The name of the results' files.")
 @click.option("--unscored", is_flag=True, help="Only compile; each report has held-back figures.")
 def main(
     data: Path,
@@ -145,9 +148,10 @@ def main(
     tools: tuple[str, ...],
     source: str,
     stride: int,
+    table: str,
     unscored: bool,
 ) -> None:
-    Perplexity.stride, results = stride, folder / "accuracy.jsonl"
+    Perplexity.stride, results = stride, folder / f"{table}.jsonl"
     variant = " ".join([*["from torch"] * (source == "torch"), *options])
     for case in cases:
         kind, _, rest = case.partition("=")
@@ -158,12 +162,12 @@ def main(
             for goal in map(float, goals.split(",")):
                 done = {(row.model, row.tool, row.goal) for row in stored_rows(results)}
                 if unscored:
-                    model.compile(source, [f"--speedup={goal}", *options])
+                    model.compile(source, [f"--speedup={goal}"] * (goal > 1) + list(options))
                 elif (model.name, label, goal) not in done:
                     store_row(results, model.run(tool, label, goal, source, list(options)))
     tables = accuracy_tables(stored_rows(results))
-    (folder / "accuracy.md").write_text(tables, encoding="utf-8")
-    accuracy_plot(stored_rows(results), folder / "accuracy.svg")
+    (folder / f"{table}.md").write_text(tables, encoding="utf-8")
+    accuracy_plot(stored_rows(results), folder / f"{table}.svg")
     click.echo(tables)
 
 

@@ -1,10 +1,13 @@
-"""Torch-Pruning and onnxsim, each in its best configuration without training, at a speedup."""
+"""The peers, each in its best configuration without training."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +17,8 @@ from torch import Tensor, nn
 
 from ...api import analyze
 from ...compiler.graph import Feeds
+from ...compiler.sparsity import HARDWARE_COLUMNS, HARDWARE_ROWS
+from ...frontends.onnx.annotation import layer_weights
 from ...latency import bench
 from .tasks import Task, first_outputs, items_of
 
@@ -22,7 +27,7 @@ SHORTEST, LONGEST = 0.97, 1.02
 MOST_TRIALS, TRIAL_SECONDS, HIGHEST_RATIO = 5, 2.0, 0.95
 # Calibration is by size: 384 images or sentences, and fewer long windows.
 GRADIENT_SAMPLES, BATCH = 384, 8
-SELECTION_SAMPLES, FINETUNE_SAMPLES, WANDA_SAMPLES = 16, 16, 32
+SELECTION_SAMPLES, FINETUNE_SAMPLES, WANDA_SAMPLES, SPARSE_SAMPLES = 16, 16, 32, 64
 # The shares of its transformer blocks that onnxsim tries dropping, for each 1x of speedup.
 DROPPED_BLOCKS = 1 / 3
 
@@ -173,4 +178,61 @@ def onnxsim(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.ModelProto:
     return closest(task, dense, [reached.model, refitted])
 
 
-PEERS = {"torch-pruning": torch_pruning, "onnxsim": onnxsim}
+def _eligible(model: onnx.ModelProto) -> dict[str, int]:
+    """The weights that Secateur marks 2:4, each with its reduction axis."""
+    return {
+        name: axis
+        for name, tensor, axis in layer_weights(model.graph)
+        if not tensor.dims[axis] % HARDWARE_COLUMNS and not tensor.dims[1 - axis] % HARDWARE_ROWS
+    }
+
+
+def magnitude_sparsity(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.ModelProto:
+    model, axes = copy.deepcopy(dense), _eligible(dense)
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in axes):
+        weight = np.moveaxis(onnx.numpy_helper.to_array(tensor), axes[tensor.name], -1)
+        bundles = weight.reshape(-1, 4).copy()
+        np.put_along_axis(bundles, np.abs(bundles).argsort(1)[:, :2], 0, 1)
+        tensor.raw_data = np.moveaxis(
+            bundles.reshape(weight.shape), -1, axes[tensor.name]
+        ).tobytes()
+    return model
+
+
+def onnxsim_sparsity(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.ModelProto:
+    """The better of its SparseGPT and Wanda, on no more layers than Secateur marks."""
+    import onnxsim as tool
+
+    items, eligible, models = items_of(task.calibration)[:SPARSE_SAMPLES], _eligible(dense), []
+    original = {tensor.name: tensor for tensor in dense.graph.initializer}
+    for prune in (tool.apply_sparsegpt_pruning, tool.apply_wanda_pruning):
+        models.append(prune(dense, items, n=2, m=4))
+        for tensor in models[-1].graph.initializer:
+            if tensor.name in original.keys() - eligible.keys():
+                tensor.CopyFrom(original[tensor.name])
+    return closest(task, dense, models)
+
+
+def runtime_int8(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.ModelProto:
+    """ONNX Runtime's own static quantisation, with a scale for each channel."""
+    from onnxruntime import quantization
+
+    items = iter(items_of(task.calibration)[:SPARSE_SAMPLES])
+    reader = SimpleNamespace(get_next=partial(next, items, None))
+    with TemporaryDirectory() as folder:
+        source, result = Path(folder, "dense.onnx"), Path(folder, "int8.onnx")
+        onnx.save(dense, source)
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            source, result, reader, per_channel=True, activation_type=unsigned
+        )
+        return onnx.load(result)
+
+
+PEERS = {
+    "torch-pruning": torch_pruning,
+    "onnxsim": onnxsim,
+    "magnitude-2:4": magnitude_sparsity,
+    "onnxsim-2:4": onnxsim_sparsity,
+    "onnxruntime-int8": runtime_int8,
+}
