@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test sweep lint
+.PHONY: demo test sweep lint docs
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m secateur.tools.demo build/demo
@@ -12,6 +12,9 @@ test: $(VENV)/.dev
 
 sweep: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m sweep
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m secateur.tools.ops_table > docs/ops.md
 
 # mypy and import-linter need a folder that is named like the package.
 lint: $(VENV)/.dev

@@ -48,7 +48,7 @@ def test_an_installed_copy_runs_the_main_job(origin, clone, tmp_path):
         packed = {
             name for name in zipfile.ZipFile(requirement).namelist() if "dist-info" not in name
         }
-        assert packed == sources | {"secateur/py.typed"}
+        assert packed == sources | {"secateur/py.typed", "secateur/tools/page.html"}
     site = tmp_path / "site"
     subprocess.run([*PIP, "install", *OFFLINE, "--target", site, requirement], check=True)
 
