@@ -31,7 +31,7 @@ BATCH_ELEMENTS = 2**27  # caps the memory of large kernels
 CALM_SPREAD = 0.2
 MOST_ATTEMPTS = 3
 # Below a profiler's resolution, a kernel still takes some time.
-LEAST_MILLISECONDS = 1e-4
+LEAST_MILLISECONDS, RESOLUTION_MILLISECONDS = 1e-4, 1e-3
 
 
 class _LutFile(Record):
@@ -182,10 +182,13 @@ def _elements(kernel: Kernel) -> int:
 
 def _time_calmly(target: Target, kernels: list[Kernel]) -> tuple[list[float], bool]:
     """Noise only ever adds time, so the lower quartile is the steadiest figure."""
-    best, calm = np.full(len(kernels), np.inf), False
-    for _ in range(MOST_ATTEMPTS):
-        low, high = np.quantile(target.time_kernels(kernels), [0.25, 0.75], axis=1)
-        best = np.minimum(best, low)
-        if calm := bool(high.sum() <= (1 + CALM_SPREAD) * low.sum()):
+    best, fastest = np.full((2, len(kernels)), np.inf)
+    slack, calm = RESOLUTION_MILLISECONDS * len(kernels), False
+    for attempt in range(MOST_ATTEMPTS):
+        least, low, high = np.quantile(target.time_kernels(kernels), [0, 0.25, 0.75], axis=1)
+        best, fastest = np.minimum(best, low), np.minimum(fastest, least)
+        # Several threads never run evenly; a repeat shows whether the quartile itself is sound.
+        is_sound = attempt > 0 and best.sum() <= (1 + CALM_SPREAD / 2) * fastest.sum() + slack
+        if calm := bool(is_sound or high.sum() <= (1 + CALM_SPREAD) * low.sum() + slack):
             break
     return np.maximum(best, LEAST_MILLISECONDS).tolist(), calm

@@ -159,6 +159,12 @@ def test_tables_that_cannot_be_read_name_the_cause(name, raw, message):
         read_table(Path(name), (), None)
 
 
+def test_labels_are_numbers_however_they_are_spelled():
+    assert Request(Loaded(None), {}).numbered(["10", "1.0", "1E+00", "02"]) == [10, 1, 1, 2]
+    with pytest.raises(secateur.InputError, match="but for 'nan'"):
+        Request(Loaded(None), {}).numbered(["1", "0", "nan"])
+
+
 def saved_tokenizer(**special):
     words = {word: index for index, word in enumerate(["<pad>", "<unk>", "good", "bad", "film"])}
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))

@@ -14,11 +14,13 @@ from typing import Any
 import click
 import numpy as np
 import torch
+from tabulate import tabulate
 
 from ...compiler.analysis import Analysis
 from ...compiler.cost import CostModel
 from ...compiler.counts import count_macs
 from ...compiler.cut import Cut
+from ...compiler.graph import Array
 from ...compiler.progress import Progress
 from ...compiler.protocols import Source
 from ...compiler.tiles import aligned_steps
@@ -27,7 +29,6 @@ from ...frontends.opening import open_model
 from ...frontends.torch.calls import Call
 from ...frontends.torch.capture import export_onnx
 from ...latency import Lut
-from ..text import table
 
 MODELS = (
     "resnet50",
@@ -79,7 +80,12 @@ def _variant(analysis: Analysis, lut: Lut, random: np.random.Generator) -> Cut:
     return Cut(analysis, removed)
 
 
-def _row(source: Source, threads: int, variants: int, seconds: float) -> list[str]:
+def _percentiles(errors: Array) -> list[str]:
+    return [f"{error:.1%}" for error in np.percentile(errors, [50, 95], axis=1).T.ravel()]
+
+
+def _row(source: Source, threads: int, variants: int, seconds: float) -> tuple[list[str], Array]:
+    """With the errors of the LUT and of the MAC count."""
     analysis, build_seconds = Analysis(source.graph), []
     with TemporaryDirectory() as cold:
         os.environ["SECATEUR_CACHE"] = cold
@@ -101,16 +107,12 @@ def _row(source: Source, threads: int, variants: int, seconds: float) -> list[st
     measured, *estimates = np.array(
         [speedups(_variant(analysis, lut, random), seconds) for _ in range(variants)]
     ).T
-    errors = [np.percentile(abs(e / measured - 1), [50, 95]) for e in estimates]
-    row = [
-        str(threads),
-        *(f"{e:.1%}" for e in np.ravel(errors)),
-        *(f"{s:.1f}" for s in build_seconds),
-    ]
+    errors = abs(np.array(estimates) / measured - 1)
+    row = [str(threads), *_percentiles(errors), *(f"{s:.1f}" for s in build_seconds)]
     if gates := [barrier for barrier in analysis.barriers if barrier.gate]:
         real, predicted, _ = speedups(Cut(analysis, (), dict.fromkeys(gates, 0)), 3)
-        return [*row, f"{1 - 1 / predicted:.1%}", f"{1 - 1 / real:.1%}"]
-    return [*row, "", ""]
+        return [*row, f"{1 - 1 / predicted:.1%}", f"{1 - 1 / real:.1%}"], errors
+    return [*row, "", ""], errors
 
 
 @click.command(help=__doc__)
@@ -119,13 +121,16 @@ def _row(source: Source, threads: int, variants: int, seconds: float) -> list[st
 @click.option("--variants", default=20)
 @click.option("--seconds", default=0.5, help="Of paired timing for each variant, at least.")
 def main(models: tuple[str, ...], threads: tuple[int, ...], variants: int, seconds: float) -> None:
-    rows = []
+    rows, errors = [], []
     for name in models or MODELS:
         source = _source(name)
         for count in threads:
-            rows.append([name, *_row(source, count, variants, seconds)])
+            row, own = _row(source, count, variants, seconds)
+            rows.append([name, *row])
+            errors.append(own)
             click.echo(" ".join(rows[-1]), err=True)
-    click.echo(table(rows, HEADERS))
+    rows.append(["all", "", *_percentiles(np.hstack(errors)), *[""] * 4])
+    click.echo(tabulate(rows, HEADERS, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

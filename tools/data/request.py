@@ -9,11 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
+from ...compiler.errors import InputError
 from ...compiler.graph import Array
 from ...compiler.samples import as_array
 from ...frontends.onnx.inputs import Declared, declared_inputs
 from ...frontends.onnx.storage import load_model
 from ..models import Loaded
+
+
+def _whole_number(text: str) -> int | None:
+    try:
+        return int(number) if (number := float(text)).is_integer() else None
+    except ValueError:
+        return None
 
 
 @dataclass
@@ -65,8 +73,11 @@ class Request:
         new = sorted(set(names) - self.classes.keys())
         if all(name.casefold() in own for name in new):
             self.classes |= {name: own[name.casefold()] for name in new}
-        elif all(name.removesuffix(".0").isdecimal() for name in new):
-            self.classes |= {name: int(name.removesuffix(".0")) for name in new}
+        elif None not in (numbers := {name: _whole_number(name) for name in new}).values():
+            self.classes |= {name: number or 0 for name, number in numbers.items()}
+        elif 2 * sum(_whole_number(name) is not None for name in names) > len(names):
+            odd = next(name for name, number in numbers.items() if number is None)
+            raise InputError(f"the classes are whole numbers, but for {odd!r}")
         else:
             self.classes |= {name: at for at, name in enumerate(new, start=len(self.classes))}
         return [self.classes[name] for name in names]
