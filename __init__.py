@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from .compiler.recovery import cubic_schedule as cubic_schedule
     from .compiler.report import Report as Report
     from .frontends.targets.registry import register_target as register_target
-    from .frontends.torch.sparse import hold_masks as hold_masks
     from .frontends.torch.sparse import to_semi_structured as to_semi_structured
     from .latency import Lut as Lut
     from .latency import bench as bench
@@ -50,7 +49,7 @@ _NAMES = {
     ".compiler.recovery": "Recovery cubic_schedule",
     ".compiler.report": "Report",
     ".frontends.targets.registry": "register_target",
-    ".frontends.torch.sparse": "hold_masks to_semi_structured",
+    ".frontends.torch.sparse": "to_semi_structured",
     ".latency": "Lut bench",
     ".result": "Result",
     ".training": "GradualPruning recover",

@@ -45,6 +45,11 @@ class Limits:
         sides = ((">=", lower), ("<=", upper))
         return [(name, side, bound) for side, own in sides for name, bound in own.items()]
 
+    @property
+    def reserved(self) -> set[str]:
+        """The built-in figures that `max_drop` and `min_recall` are about."""
+        return {*map(recall_name, self.min_recall), *[DROP] * (self.max_drop is not None)}
+
     def __bool__(self) -> bool:
         return bool(self.bounds)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .cut import Cut, Weights
@@ -42,8 +42,8 @@ class Emitted(Protocol):
     def ranges(self, items: Sequence[Feeds]) -> dict[str, tuple[float, float]]:
         """Of the activations that int8 would round."""
 
-    def converted(self, conversion: Convert) -> Emitted:
-        """The same, with its ONNX form in another type."""
+    def converted(self, conversion: Convert, items: Sequence[Feeds]) -> Emitted:
+        """The same, with its ONNX form in another type, which is checked on `items`."""
 
     def onnx(self) -> onnx.ModelProto:
         """The model as ONNX Runtime takes it."""
@@ -60,8 +60,8 @@ class Source(Protocol):
         """That with which an earlier compile marked the model."""
 
     @property
-    def has_idle_weights(self) -> bool:
-        """Whether the model has parameters that the graph does not show."""
+    def unmovable(self) -> Collection[Value]:
+        """The constants whose channels cannot be stored in another order."""
 
     def origin(self) -> Origin: ...
 

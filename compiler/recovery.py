@@ -11,6 +11,7 @@ from typing import Any
 from .errors import InputError
 
 WARM_UP = 0.05
+CHECKPOINT_NAME = "checkpoint-{}.secateur.safetensors"
 
 
 def rewound_schedule(progress: float) -> float:
@@ -46,5 +47,7 @@ class Recovery:
                 raise InputError(f"recovery's {name} must be above 0, not {getattr(self, name)}")
         if not (self.features >= 0 and self.attention >= 0):
             raise InputError("the weights of feature and attention matching cannot be negative")
-        if not 0 <= self.alpha <= 1 or not 0 < (self.confidence_cap or 1) <= 1:
+        if not 0 <= self.alpha <= 1 or not (
+            self.confidence_cap is None or 0 < self.confidence_cap <= 1
+        ):
             raise InputError("alpha and the confidence cap are shares, from 0 to 1")

@@ -65,6 +65,16 @@ def resized(array: Array, shape: Shape) -> Array:
     return array
 
 
+def with_noise(example: Feeds) -> Feeds:
+    """An example is often zeros or positive, on which different models agree."""
+    random = np.random.default_rng(0)
+    return example | {
+        name: (array + random.standard_normal(array.shape)).astype(array.dtype)
+        for name, array in example.items()
+        if array.dtype.kind == "f" and "mask" not in name.lower()
+    }
+
+
 def _tensors(nest: Any) -> Iterator[Any]:
     if isinstance(nest, list | tuple):
         for item in nest:
@@ -117,6 +127,14 @@ class Samples:
     @property
     def items(self) -> list[Feeds]:
         return self.fit + self.held_back + self.test
+
+    @property
+    def repeats_in_test(self) -> int:
+        def key(item: Feeds) -> int:
+            return hash(tuple(array.tobytes() for array in item.values()))
+
+        seen = set(map(key, self.fit + self.held_back))
+        return sum(key(item) in seen for item in self.test) * self.batch_size
 
     @cached_property
     def digest(self) -> str:
@@ -204,7 +222,9 @@ def _labels(batch: Any, names: Sequence[str], count: int) -> Array | None:
         return None
     if isinstance(found, list | tuple) and not all(isinstance(label, int) for label in found):
         return None
-    labels = as_array(found).reshape(-1)
+    labels = as_array(found)
+    is_one_hot = labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all()
+    labels = labels.argmax(1) if is_one_hot and (labels.sum(1) == 1).all() else labels.reshape(-1)
     is_whole = labels.dtype.kind in "iub" or (labels.dtype.kind == "f" and (labels % 1 == 0).all())
     return labels if len(labels) == count and is_whole else None
 

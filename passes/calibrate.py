@@ -15,7 +15,7 @@ from ..compiler.execute.outputs import Output
 from ..compiler.graph import Axis, Feeds, Value
 from ..compiler.groups import Group
 from ..compiler.sparsity import SparseLayer
-from .gates import gate_mean
+from .excite import gate_mean
 from .job import Job
 
 SPREAD_ROWS = 64  # of each chunk

@@ -12,11 +12,11 @@ def convert(job: Job) -> None:
     """Int8 is calibrated on the compact model, after any recovery. A replay brings its ranges."""
     assert job.emitted is not None
     job.unconverted = job.emitted
+    items = job.samples.fit[:CALIBRATION_ITEMS] if job.samples else [job.source.example]
     if job.goal is not None:
-        items = job.samples.fit[:CALIBRATION_ITEMS] if job.samples else []
         job.conversion = job.conversion_of(job.emitted, items)
     if job.conversion:
-        job.emitted = job.emitted.converted(job.conversion)
+        job.emitted = job.emitted.converted(job.conversion, items)
 
 
 def measure_levers(job: Job) -> None:

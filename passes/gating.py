@@ -10,6 +10,7 @@ from ..compiler.errors import GateError, InputError
 from ..compiler.goal import Goal
 from ..compiler.protocols import Emitted
 from ..compiler.report import Acceptance, Figure
+from ..compiler.samples import labels_of
 from .job import Job
 from .scoring import Scorer
 from .widths import narrowest_share, predicted_share
@@ -17,6 +18,9 @@ from .widths import narrowest_share, predicted_share
 MOST_CANDIDATES, NEAREST_CANDIDATES = 7, 3
 # The search ends within this of the gate: as a ratio, or in doublings of the speed.
 RATIO_RESOLUTION, SPEED_RESOLUTION = 0.04, 0.13
+
+FEWEST_OF_A_CLASS, MOST_OF_A_CLASS = 5, 100
+MISFIT = "the labels are not what the original predicts, or not numbered as its classes are"
 
 Finish = Callable[[Job], Job]
 
@@ -29,8 +33,28 @@ class Gating:
         self._original = job.baseline.predictor()
         self._scorer = Scorer(job.analysis.graph, self._original, job.samples.held_back)
         self._candidates: list[Candidate] = []
-        if broken := self._limits.broken(self._figures(job.baseline, self._scorer.figures(None))):
+        self._check_class_sizes()
+        figures = self._figures(job.baseline, self._scorer.figures(None))
+        if self._scorer.ignores_labels and self._limits.min_recall:
+            raise InputError(f"a recall cannot be measured: {MISFIT}")
+        if broken := self._limits.broken(figures):
             raise GateError(f"the original model does not pass: {'; '.join(broken)}", [])
+
+    def _check_class_sizes(self) -> None:
+        """A recall of R means little unless one miss could be afforded."""
+        labels = [
+            c
+            for item in self._samples.held_back
+            if (own := labels_of(item)) is not None
+            for c in own
+        ]
+        for label, recall in self._limits.min_recall.items() if labels else ():
+            needed = min(max(round(1 / max(1 - recall, 1e-9)), FEWEST_OF_A_CLASS), MOST_OF_A_CLASS)
+            if (count := labels.count(label)) < needed:
+                raise InputError(
+                    f"a recall of {recall:g} needs {needed} samples of class {label} in the "
+                    f"selection split, which is a quarter or more of the data; it has {count}"
+                )
 
     def _figures(self, emitted: Emitted, figures: dict[str, Figure]) -> dict[str, Figure]:
         if evaluate := self._limits.evaluate:
@@ -39,6 +63,8 @@ class Gating:
                 raise InputError(
                     f"`evaluate` must return a dict of figures, not {type(own).__name__}"
                 )
+            if taken := own.keys() & self._limits.reserved:
+                raise InputError(f"`evaluate` returns '{taken.pop()}', which another gate bounds")
             figures |= {name: Figure(float(value)) for name, value in own.items()}
         return figures
 
@@ -128,8 +154,11 @@ class Gating:
         counts = (len(scorer.items) * size for scorer in (self._scorer, tester))
         job.acceptance = Acceptance(str(self._limits), next(counts), selection, next(counts), test)
         job.candidates = self._candidates
-        if self._scorer.ignores_labels:
-            job.notes.append("The labels are not what the original predicts, and were not used.")
+        for split, scorer in (("selection", self._scorer), ("test", tester)):
+            if scorer.ignores_labels:
+                job.notes.append(f"On the {split} split {MISFIT}, so they were not used.")
+        if repeats := self._samples.repeats_in_test:
+            job.notes.append(f"{repeats} test samples were also fitted to or selected on.")
         if broken := self._limits.broken(selection | test):
             job.notes.append(f"On the test split, which decides nothing, {'; '.join(broken)}.")
 

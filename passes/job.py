@@ -142,9 +142,9 @@ class Job:
 
     def for_timing(self, cut: Cut) -> Emitted:
         """Time does not depend on the weights' values, so nothing is refitted or calibrated."""
-        emitted = self.source.emit(cut, {})
-        conversion = self.lut.target and self.conversion_of(emitted, [self.source.example])
-        return emitted.converted(conversion) if conversion else emitted
+        emitted, items = self.source.emit(cut, {}), [self.source.example]
+        conversion = self.lut.target and self.conversion_of(emitted, items)
+        return emitted.converted(conversion, items) if conversion else emitted
 
     @property
     def groups(self) -> dict[Group, list[int]]:

@@ -14,6 +14,7 @@ from ..compiler.execute.executor import Executor, to_tensor
 from ..compiler.graph import Array, Feeds, Graph, Value
 from ..compiler.protocols import Emitted
 from ..compiler.report import Parity
+from ..compiler.samples import with_noise
 from ..compiler.tolerance import relative_error, tolerance
 from .job import Job
 
@@ -35,16 +36,8 @@ def check_parity(job: Job) -> None:
 def check_unchanged(job: Job) -> None:
     """For edits that claim to be exact: the outputs are the source's, on fresh noise too."""
     assert job.emitted is not None and job.parity is not None
-    example, random = job.source.example, np.random.default_rng(job.settings.seed)
-    noisy = {
-        name: (array + random.standard_normal(array.shape)).astype(array.dtype)
-        for name, array in example.items()
-        if array.dtype.kind == "f" and "mask" not in name.lower()
-    }
-    items, outputs = (
-        [example, example | noisy, *job.source.other_examples()],
-        job.analysis.graph.observed,
-    )
+    example, outputs = job.source.example, job.analysis.graph.observed
+    items = [example, with_noise(example), *job.source.other_examples()]
     expected, actual = (model.run(items, outputs) for model in (job.baseline, job.emitted))
     errors = [
         (_error(value, job.cut.take(value, before[value]), after[value]), value)
@@ -87,7 +80,8 @@ def compare(emitted: Emitted, cut: Cut, refitted: Weights, items: list[Feeds]) -
     compared, adopted = _taps(graph)
     try:
         runs = emitted.run(items, list(dict.fromkeys(compared + adopted)))
-        shipped = dict(zip(graph.outputs, emitted.predictor()(items[0]), strict=False))
+        predict = emitted.predictor()
+        shipped = [dict(zip(graph.outputs, predict(item), strict=False)) for item in items]
     except Exception as error:
         raise ParityError(f"the compact model does not run: {first_line(error)}") from error
     executor = Executor(cut.analysis, graph.observed, cut, refitted)
@@ -96,8 +90,9 @@ def compare(emitted: Emitted, cut: Cut, refitted: Weights, items: list[Feeds]) -
         errors += _errors(executor, item, actual, set(compared), set(adopted))
     # Fused kernels round otherwise, which would move every rounded value after them.
     if all(value.dtype == "bool" for value in adopted):
-        floats = (value for value in graph.observed if value in shipped and value in runs[0])
-        errors += [(_error(value, runs[0][value], shipped[value]), value) for value in floats]
+        for run, outputs in zip(runs, shipped, strict=True):
+            floats = (value for value in graph.observed if value in outputs and value in run)
+            errors += [(_error(value, run[value], outputs[value]), value) for value in floats]
     # A float32 output of a half-precision model is no more exact than what it was made from.
     allowed = max((tolerance(v.dtype) for v in graph.constants + compared), default=tolerance(""))
     return Parity(_worst(errors, allowed, "its reference"), allowed, len({v for _, v in errors}))

@@ -25,14 +25,19 @@ COMPARISONS = 2e8
 
 def permute_channels(job: Job) -> None:
     pattern, cut = job.settings.pattern, job.cut
-    # Weights that the example never reaches would be left in the old order.
-    if pattern is None or not pattern.bundle or not cut.sparse or job.source.has_idle_weights:
+    if pattern is None or not pattern.bundle or not cut.sparse:
         return
     executor, order = Executor(job.analysis, ()), np.arange(job.analysis.labels.count)
+    axes = (axis for value in job.source.unmovable for axis in value.axes())
+    unmovable = {group for axis in axes for group in job.analysis.shares(axis)}
     for group in job.progress(job.analysis.prunable, "Ordering channels"):
         readers = [node for node in group.consumers if node in cut.sparse]
-        is_fixed = job.kept.intersection(group.producers) or any(
-            Layer.fits(node) and is_sparse(executor, node, pattern) for node in group.consumers
+        is_fixed = (
+            group in unmovable
+            or job.kept.intersection(group.producers)
+            or any(
+                Layer.fits(node) and is_sparse(executor, node, pattern) for node in group.consumers
+            )
         )
         for cell in [] if is_fixed else group.cells:
             if found := _scores(job, executor, cell, readers, pattern):

@@ -15,7 +15,7 @@ from ..compiler.report import Change, Latency, Report, Width
 from .blocks import floor_block_losses, offer_blocks
 from .compact import remove_dead_units
 from .convert import convert, measure_levers
-from .gates import offer_gates
+from .excite import offer_gates
 from .gating import Gating
 from .heads import offer_heads
 from .job import Job

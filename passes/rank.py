@@ -8,7 +8,7 @@ from ..compiler.execute.layers import Layer
 from ..compiler.groups import Group
 from ..compiler.sparsity import SparseLayer
 from .calibrate import calibrate
-from .gates import rank_gates
+from .excite import rank_gates
 from .heads import rank_heads
 from .job import WAVE_BYTES, Job
 from .magnitude import rank_by_magnitude

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import asdict
+from types import CodeType
 from typing import cast
 
 import numpy as np
@@ -22,12 +22,12 @@ from ..compiler.execute.batching import chunk_size, chunked
 from ..compiler.execute.checkpoints import Checkpoint
 from ..compiler.execute.executor import Executor, to_tensor
 from ..compiler.execute.student import Student
+from ..compiler.figures import labels_fit
 from ..compiler.graph import Array, Feeds
 from ..compiler.recovery import cubic_schedule
 from ..compiler.report import Recovered, TeacherErrors
 from ..compiler.samples import labels_of
 from .job import Job
-from .scoring import labels_fit
 
 EVALUATIONS, MOST_SELECTION_ITEMS = 6, 256
 CHECKPOINT_SECONDS = 60
@@ -38,6 +38,14 @@ LARGEST_GRADIENT = 1.0
 def recover(job: Job) -> None:
     if job.settings.recovery and (job.teachers or not job.cut.is_empty):
         _Run(job).run()
+
+
+def _identity(option: object) -> object:
+    """A function is known by its code, which stays the same from one process to the next."""
+    code = getattr(option, "__code__", None)
+    if code is None:
+        return type(option).__qualname__ if callable(option) else option
+    return code.co_code, code.co_names, [c for c in code.co_consts if not isinstance(c, CodeType)]
 
 
 class _Run:
@@ -60,9 +68,9 @@ class _Run:
     def _key(self) -> str:
         job = self.job
         assert job.samples is not None
-        plain = {
-            k: v for k, v in asdict(self.recovery).items() if k != "checkpoints" and not callable(v)
-        }
+        plain = [
+            _identity(value) for name, value in vars(self.recovery).items() if name != "checkpoints"
+        ]
         parts = [job.origin, job.plan().edits, plain, job.samples.digest, job.settings.seed]
         return hashlib.sha256(
             repr([*parts, job.teacher_origins, self._processes]).encode()
@@ -160,7 +168,11 @@ class _Run:
         }
         views, shares = self._viewed(stacks)
         labels = None
-        if self._labels is not None and self.recovery.alpha:
+        if (
+            self._labels is not None
+            and self.recovery.alpha
+            and all(labels_of(i) is not None for i in items)
+        ):
             own = to_tensor(np.concatenate([labels_of(item) for item in items])).float()
             shares = torch.ones_like(own) if shares is None else shares.to(own)
             labels = torch.stack([own, own.roll(1), shares]).view(3, count, -1)
@@ -203,7 +215,7 @@ class _Run:
     def _teacher_errors(self, taught: Array, before: Array, after: Array) -> TeacherErrors | None:
         if self._labels is None:
             return None
-        wrong = taught != self._labels
+        wrong = (taught != self._labels) & (self._labels >= 0)
         right_before, right_after = (
             int((own == self._labels)[wrong].sum()) for own in (before, after)
         )

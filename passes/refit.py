@@ -21,7 +21,7 @@ from ..compiler.execute.ridge import Ridge
 from ..compiler.execute.sparse import by_surgeon
 from ..compiler.execute.writeback import Slot, bias_slot
 from ..compiler.graph import Array, Node, Value
-from .gates import fold_gates
+from .excite import fold_gates
 from .heads import turn_heads
 from .job import Job
 from .sparsity import is_sparse

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from math import exp, log
+from math import exp, inf, isnan, log
+from operator import attrgetter
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.stats import binomtest, norm
 from torch import Tensor
 
 from ..compiler.execute.executor import to_tensor
 from ..compiler.execute.outputs import Output
+from ..compiler.figures import label_figures, labels_fit, mean_figure
 from ..compiler.graph import Array, Feeds, Graph
-from ..compiler.limits import DROP, recall_name
+from ..compiler.limits import DROP
 from ..compiler.report import Figure
 from ..compiler.samples import labels_of
 
@@ -23,35 +24,74 @@ Predictor = Callable[[Feeds], list[Array]]
 
 # The original's outputs are kept between candidates while they take less than this.
 REMEMBERED_BYTES = 2**28
-# Labels that the original predicts no better than this above chance are for another task.
-ABOVE_CHANCE = 0.05
-Z = float(norm.ppf(0.975))
 
 
-def _mean(samples: Sequence[float] | Array, through: Callable[[float], float] = float) -> Figure:
-    """With a 95% interval. Each sample is one item's figure, or its paired difference."""
-    mean = float(np.mean(samples))
-    margin = Z * float(np.std(samples)) / max(len(samples) - 1, 1) ** 0.5
-    low, high = sorted((through(mean - margin), through(mean + margin)))
-    return Figure(through(mean), (low, high))
+class _Tally:
+    """One output of both models. A name gives a value for each item, or for each row."""
 
+    def __init__(self, output: Output) -> None:
+        self.output, self.classes = output, 0
+        self._seen: dict[str, list[Tensor]] = defaultdict(list)
+        self._sums: dict[int, tuple[int, Tensor]] = {}
+        self._squares = 0.0
 
-def _share(hits: Array) -> Figure:
-    low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
-    return Figure(float(hits.mean()), (float(low), float(high)))
+    def __contains__(self, name: str) -> bool:
+        return name in self._seen
 
+    def __getitem__(self, name: str) -> Array:
+        return torch.cat([part.reshape(-1) for part in self._seen[name]]).numpy()
 
-def labels_fit(predicted: Array, labels: Array, classes: int) -> bool:
-    is_known = len(labels) == len(predicted) and 0 <= labels.min() <= labels.max() < classes
-    return bool(is_known and np.mean(predicted == labels) > 1 / classes + ABOVE_CHANCE)
+    def note(self, **values: Tensor) -> None:
+        for name, value in values.items():
+            self._seen[name].append(value)
+
+    def add(self, before: Tensor, after: Tensor, item: Feeds, tokens: Tensor | None) -> None:
+        before, after = before.double(), after.double()
+        cosines = F.cosine_similarity(before, after, dim=-1).masked_fill(
+            (before == after).all(-1), 1
+        )
+        self.note(cosine=cosines.mean(), error=(before - after).square().sum())
+        count, total = self._sums.get(before.shape[-1], (0, torch.zeros(())))
+        self._sums[before.shape[-1]] = count + len(before), total + before.sum(0)
+        self._squares += float(before.square().sum())
+        if self.output.kind == "features":
+            if (labels := labels_of(item)) is None or before.numel() != len(labels):
+                return
+            # One number for each labelled sample is the score, or the probability, of class 1.
+            node = self.output.value.producer
+            scores = (
+                y.logit(1e-7) if node and node.computes("Sigmoid") else y for y in (before, after)
+            )
+            before, after = (F.pad(y.reshape(-1, 1), (1, 0)) for y in scores)
+        p, q = before.log_softmax(-1), after.log_softmax(-1)
+        self.add_classes(p.argmax(-1), q.argmax(-1))
+        self.classes, shift = p.shape[-1], q.amax(-1).exp() - p.amax(-1).exp()
+        self.note(kl=(p.exp() * (p - q)).nansum(-1).mean(), confidence_shift=shift.mean())
+        if tokens is not None and 0 <= tokens.max() < self.classes:
+            self.note(
+                surprise=torch.stack([F.nll_loss(y, tokens, ignore_index=-1) for y in (p, q)])
+            )
+
+    def add_classes(self, before: Tensor, after: Tensor) -> None:
+        self.note(before=before, after=after, agreement=(before == after).double().mean())
+
+    def unexplained(self) -> Array:
+        """For each item; their mean is the squared error over the variance between samples."""
+        sums = self._sums.values()
+        explained_by_mean = sum(
+            float(total.square().sum()) / count for count, total in sums if count > 1
+        )
+        variance = max(self._squares - explained_by_mean, 1e-12 * self._squares, 1e-300)
+        return np.asarray(self["error"] * len(self["error"]) / variance)
 
 
 class Scorer:
     def __init__(self, graph: Graph, original: Predictor, items: Sequence[Feeds]) -> None:
         self._graph, self._original, self.items = graph, original, items
-        self._floats = [Output.of(graph, v) for v in graph.outputs if v in graph.observed]
-        scores = [output for output in self._floats if output.kind != "features"]
-        self._scores = scores[0] if scores else None
+        is_ragged = any(node.attrs.get("ragged") for node in graph.nodes)
+        floats = [value for value in graph.outputs if value in graph.observed]
+        compared = floats or ([] if is_ragged else graph.outputs[:1])
+        self._outputs = [Output.of(graph, value) for value in compared]
         self._remembered: list[list[Array]] = []
         self.ignores_labels = False
 
@@ -64,116 +104,77 @@ class Scorer:
         return outputs
 
     def figures(self, model: Predictor | None) -> dict[str, Figure]:
-        """Of a model, or of the original."""
-        seen: dict[str, list[Tensor]] = defaultdict(list)
+        """Of a model, or of the original. Of several outputs, the worst counts."""
+        tallies = [_Tally(output) for output in self._outputs]
         for index, item in enumerate(self.items):
             expected = self._expected(index)
-            for name, values in self._compare(
-                item, expected, model(item) if model else expected
-            ).items():
-                seen[name].append(values.reshape(-1))
-        arrays = {name: torch.cat(parts).numpy() for name, parts in seen.items()}
-        figures = {name: _mean(own) for name, own in arrays.items() if name in ("cosine", "kl")}
-        if "cosine" in arrays:
-            figures[DROP] = _mean(100 * (1 - arrays["cosine"]))
-        if "agreement" in arrays:
-            figures["agreement"] = _mean(arrays["agreement"])
-            figures[DROP] = _mean(100 * (1 - arrays["agreement"]))
-        return figures | self._of_text(arrays) | self._of_labels(arrays)
-
-    def _rows(self, output: Output, item: Feeds, outputs: list[Array]) -> Tensor:
-        named = dict(zip(self._graph.outputs, outputs, strict=False))
-        named |= {value: item[value.name] for value in self._graph.inputs}
-        return output.rows({v: to_tensor(named[v])[None] for v in (output.value, output.mask) if v})
-
-    def _compare(self, item: Feeds, *both: list[Array]) -> dict[str, Tensor]:
-        """One item's figures: a mean over the item, or a value for each of its rows."""
-        rows = {o: [self._rows(o, item, outputs) for outputs in both] for o in self._floats}
-        found = {}
-        if rows:
-            cosines = [F.cosine_similarity(a, b, dim=-1).mean() for a, b in rows.values()]
-            found["cosine"] = torch.stack(cosines).mean()
-        if (logits := self._logits(rows, labels_of(item))) is not None:
-            p, q = (own.double().log_softmax(-1) for own in logits)
-            before, after = p.argmax(-1), q.argmax(-1)
-            found["kl"] = (p.exp() * (p - q)).nansum(-1).mean()
-            found["confidence_shift"] = (q.amax(-1).exp() - p.amax(-1).exp()).mean()
-            found["classes"] = torch.tensor(p.shape[-1])
-            found |= self._surprise(item, p, q)
-        elif not rows and both[0][0].shape == both[1][0].shape and not self._is_ragged:
-            before, after = (to_tensor(outputs[0]).flatten() for outputs in both)
+            both = expected, model(item) if model else expected
+            for tally in tallies:
+                self._add(tally, item, both)
+        figures = {}
+        for name, worst in (("agreement", min), ("cosine", min), ("kl", max)):
+            if own := [mean_figure(tally[name]) for tally in tallies if name in tally]:
+                figures[name] = worst(own, key=attrgetter("value"))
+        if own := [mean_figure(1 - tally.unexplained()) for tally in tallies if "error" in tally]:
+            figures["r2"] = min(own, key=attrgetter("value"))
+        scored = [tally for tally in tallies if "agreement" in tally]
+        exact = (self._of_labels(scored[0]) or _of_text(scored[0])) if scored else {}
+        if exact:
+            drops = [exact[DROP], *(mean_figure(100 * (1 - t["agreement"])) for t in scored[1:])]
         else:
-            return found
-        return found | {
-            "before": before,
-            "after": after,
-            "agreement": (before == after).double().mean(),
-        }
+            losses = (t.unexplained() if _is_regressed(t) else 1 - t["agreement"] for t in tallies)
+            drops = [mean_figure(100 * loss) for loss in losses]
+        return figures | exact | ({DROP: max(drops, key=_nan_last)} if drops else {})
 
-    @property
-    def _is_ragged(self) -> bool:
-        return any(node.attrs.get("ragged") for node in self._graph.nodes)
+    def _add(self, tally: _Tally, item: Feeds, both: Sequence[list[Array]]) -> None:
+        output, graph = tally.output, self._graph
+        before, after = (to_tensor(outputs[graph.outputs.index(output.value)]) for outputs in both)
+        if not output.value.is_float:
+            tally.add_classes(before.flatten(), after.flatten())
+            return
+        mask = {output.mask: to_tensor(item[output.mask.name])[None]} if output.mask else {}
+        rows = (output.rows({output.value: y[None], **mask}) for y in (before, after))
+        tally.add(next(rows), next(rows), item, self._next_tokens(output, item))
 
-    def _logits(
-        self, rows: dict[Output, list[Tensor]], labels: Array | None
-    ) -> list[Tensor] | None:
-        if self._scores:
-            return rows[self._scores]
-        output, single = next(iter(rows.items()), (None, []))
-        if output is None or labels is None or single[0].numel() != len(labels):
+    def _next_tokens(self, output: Output, item: Feeds) -> Tensor | None:
+        """For each row, the token after it or -1, if the scores may be of an input's tokens."""
+        first = self._graph.inputs[0]
+        if first.is_float or output.kind == "features" or output.value.shape[:-1] != first.shape:
             return None
-        # One number for each labelled sample is the score, or the probability, of class 1.
-        is_squashed = output.value.producer and output.value.producer.computes("Sigmoid")
-        scores = (own.logit(1e-7) if is_squashed else own for own in single)
-        return [F.pad(own.reshape(-1, 1), (1, 0)) for own in scores]
-
-    def _surprise(self, item: Feeds, *both: Tensor) -> dict[str, Tensor]:
-        """The loss of predicting each next token, if the scores may be of an input's tokens."""
-        tokens, output = to_tensor(item[self._graph.inputs[0].name]), self._scores
-        if (
-            output is None
-            or tokens.is_floating_point()
-            or output.value.shape[:-1] != self._graph.inputs[0].shape
-        ):
-            return {}
+        tokens = to_tensor(item[first.name]).long()
         real = (
-            to_tensor(item[output.mask.name]) != 0
-            if output.mask
-            else torch.ones_like(tokens).bool()
+            to_tensor(item[output.mask.name]) != 0 if output.mask else torch.ones_like(tokens) > 0
         )
-        follows = F.pad(real[..., 1:], (0, 1))[real]
-        targets = tokens.roll(-1, -1)[real][follows].long()
-        if not len(targets) or targets.max() >= both[0].shape[-1]:
-            return {}
-        before, after = (F.nll_loss(own[follows], targets) for own in both)
-        return {"surprise before": before, "surprise after": after}
+        return F.pad(tokens.masked_fill(~real, -1)[..., 1:], (0, 1), value=-1)[real]
 
-    def _of_text(self, arrays: dict[str, Array]) -> dict[str, Figure]:
-        """Only for a model that does predict the next token."""
-        if "surprise before" not in arrays:
+    def _of_labels(self, tally: _Tally) -> dict[str, Figure]:
+        if not (known := [own for item in self.items if (own := labels_of(item)) is not None]):
             return {}
-        before, after = arrays["surprise before"], arrays["surprise after"]
-        if before.mean() > 0.75 * log(arrays["classes"][0]):
-            return {}
-        rise = _mean(after - before, lambda nats: 100 * (exp(min(nats, 700)) - 1))
-        return {"perplexity": _mean(after, lambda nats: exp(min(nats, 700))), DROP: rise}
-
-    def _of_labels(self, arrays: dict[str, Array]) -> dict[str, Figure]:
-        known = [own for item in self.items if (own := labels_of(item)) is not None]
-        if not known or "before" not in arrays:
-            return {}
-        labels, before, after = np.concatenate(known), arrays["before"], arrays["after"]
-        classes = (
-            arrays["classes"][0] if "classes" in arrays else max(labels.max(), before.max()) + 1
-        )
+        labels, before = np.concatenate(known), tally["before"]
+        classes = tally.classes or max(labels.max(), before.max()) + 1
         self.ignores_labels = not labels_fit(before, labels, classes)
         if self.ignores_labels:
             return {}
-        was_right, is_right = before == labels, after == labels
-        figures = {"accuracy": _share(is_right), "original_accuracy": _share(was_right)}
-        figures[DROP] = _mean(100 * (was_right.astype(float) - is_right))
-        if "confidence_shift" in arrays:
-            figures["confidence_shift"] = _mean(arrays["confidence_shift"])
-        for label in np.unique(labels).tolist():
-            figures[recall_name(label)] = _share(is_right[labels == label])
-        return figures
+        shift = (
+            {"confidence_shift": mean_figure(tally["confidence_shift"])} if "kl" in tally else {}
+        )
+        return label_figures(before, tally["after"], labels) | shift
+
+
+def _is_regressed(tally: _Tally) -> bool:
+    return tally.output.value.is_float and tally.output.kind == "features"
+
+
+def _nan_last(figure: Figure) -> float:
+    return inf if isnan(figure.value) else figure.value
+
+
+def _of_text(tally: _Tally) -> dict[str, Figure]:
+    """Only for a model that does predict the next token."""
+    if "surprise" not in tally:
+        return {}
+    before, after = tally["surprise"].reshape(-1, 2).T
+    if before.mean() > 0.75 * log(tally.classes):
+        return {}
+    rise = mean_figure(after - before, lambda nats: 100 * (exp(min(nats, 700)) - 1))
+    return {"perplexity": mean_figure(after, lambda nats: exp(min(nats, 700))), DROP: rise}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -53,6 +54,9 @@ def _layers(job: Job) -> list[Node]:
 def offer_sparsity(job: Job) -> None:
     """Lists the candidates, and keeps their widths at the pattern's multiples."""
     if (pattern := job.settings.pattern) is None:
+        if job.source.pattern and (marks := existing_marks(job)):  # a refit would fill the zeros
+            job.sparse, job.settings = marks, replace(job.settings, pattern=marks[0].pattern)
+            _align(job, marks[0].pattern)
         return
     executor = Executor(job.analysis, job.analysis.graph.observed)
     nodes = (node for node in _layers(job) if not _obstacle(job, executor, node))
@@ -133,7 +137,7 @@ def is_sparse(executor: Executor, node: Node, pattern: Pattern) -> bool:
 def existing_marks(job: Job) -> list[SparseLayer]:
     """The layers whose zeros training must keep: by the model's own pattern, or else 2:4."""
     executor, pattern = Executor(job.analysis, job.analysis.graph.observed), job.source.pattern
-    pattern = pattern or Pattern.parse("2:4")
+    pattern = replace(pattern or Pattern.parse("2:4"), everywhere=True)
     nodes = (node for node in _layers(job) if not _obstacle(job, executor, node))
     return [
         SparseLayer(node, pattern)
@@ -157,7 +161,7 @@ def account_for_sparsity(job: Job) -> None:
         )
         reason = _obstacle(job, executor, node) or _misfit(job.cut, node, pattern)
         if reason is None and node not in job.cut.sparse:
-            reason = _declined(gain)
+            reason = "it was dense in the source" if pattern.everywhere else _declined(gain)
         was_sparse = node.inputs[1].static and is_sparse(executor, node, pattern)
         marks.append(Mark(node.name, node in job.cut.sparse, was_sparse, gain, reason))
     job.sparsity = Sparsity(pattern.name, marks, pattern.stored_share(element_bytes=4))

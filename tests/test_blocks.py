@@ -109,3 +109,10 @@ def test_what_is_read_outside_a_block_stays():
     model, x = Formula(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8)), torch.randn(1, 8)
     small = secateur.apply(secateur.Plan([RemoveBlock(tensor="b.weight")]), model, x).model
     assert_same(run(small, x), [(x * model.a(x)).detach().numpy()])
+
+
+def test_the_relu_after_a_removed_block_stays_if_the_skip_can_be_negative():
+    plan, x = secateur.Plan([RemoveBlock(tensor="0.conv1.weight")]), torch.randn(1, 8, 4, 4)
+    small = secateur.apply(plan, nn.Sequential(BasicBlock(8, 8)).eval(), x.abs()).model
+    assert isinstance(small, nn.Sequential)
+    assert_same(run(small, x), [x.relu().numpy()])

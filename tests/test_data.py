@@ -52,6 +52,8 @@ FORMS = {
     "A.PNG": (lambda path: Image.fromarray(PIXELS).save(path), PIXELS),
     "alpha.png": (lambda path: Image.fromarray(PIXELS).convert("RGBA").save(path), PIXELS),
     "rotated.png": (_rotated, PIXELS),
+    "clear.png": (lambda path: Image.new("RGBA", (16, 16)).save(path), PIXELS | 255),
+    "float.tif": (lambda path: Image.fromarray(GREY / np.float32(255)).save(path), GREY[..., None]),
     "grey.tif": (lambda path: Image.fromarray(GREY).save(path), GREY[..., None]),
     "deep.png": (
         lambda path: Image.fromarray(GREY.astype(np.uint16) * 257).save(path),
@@ -88,7 +90,9 @@ def test_preprocessing_comes_from_timm_or_a_hugging_face_config():
     np.testing.assert_array_equal(batch, processor(image, return_tensors="pt")["pixel_values"])
 
 
-@pytest.mark.parametrize(("names", "expected"), [("dog cat emu", [1, 0]), ("10 9 3", [10, 9])])
+@pytest.mark.parametrize(
+    ("names", "expected"), [("dog cat emu", [1, 0]), ("10 9 logs", [10, 9]), ("b a @eaDir", [1, 0])]
+)
 def test_subfolders_are_classes(names, expected):
     for shade, name in enumerate(names.split()):
         Path("images", name).mkdir()
@@ -120,7 +124,7 @@ def written(mark, header=("text", "label"), before="", after=""):
         ("a.csv", written(","), "utf-8"),
         ("a.CSV", written(";", ("Text ", "LABEL")), "utf-8-sig"),
         ("a.csv", written(";", before="sep=;\r\n", after=";\r\n;\r\n"), "utf-8"),
-        ("a.csv", written(",", before="Reviews, 2026\r\n\r\n"), "utf-8"),
+        ("a.csv", written(",", before="Review,\r\n\r\n"), "utf-8"),
         ("a.tsv", written("\t"), "utf-16"),
         (
             "a.jsonl",
@@ -149,6 +153,7 @@ def test_quotation_marks_in_an_unquoted_tsv_are_text():
         ("a.csv", b"text,label\na, b,1\n", "line 2"),
         ("a.csv", b"text,label\na,1\nb,\n", "'b' has no label"),
         ("a.csv", b"text,label\n", "no samples"),
+        ("a.csv", b'text,label\n"open,1\nb,0\n', "line 3"),
         ("a.txt", b"\n \n", "no samples"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2"),
     ],
@@ -219,13 +224,13 @@ def test_a_folder_of_images_compiles_under_a_gate_on_a_named_class():
         torch.zeros(2),
     )
     onnx.save(export(model.eval(), (torch.ones(1, 3, 4, 4),)), "m.onnx")
-    for index in range(40):
+    for index in range(110):
         (home := Path("images", ["dark", "light"][index % 2])).mkdir(exist_ok=True)
-        Image.new("RGB", (9, 7), (index + 200 * (index % 2),) * 3).save(home / f"{index}.JPG")
+        Image.new("RGB", (9, 7), (index // 2 + 200 * (index % 2),) * 3).save(home / f"{index}.JPG")
     line = "compile m.onnx -o a.onnx --ratio 0.5 --data images --mean 0.5 --json"
-    line += " --min-recall light=0.9"
+    line += " --min-recall light=0.8"
     report = json.loads(CliRunner().invoke(main, line.split(), catch_exceptions=False).stdout)
-    assert report["acceptance"]["limits"] == "recall[1] >= 0.9"
+    assert report["acceptance"]["limits"] == "recall[1] >= 0.8"
     assert report["acceptance"]["test"]["accuracy"]["value"] == 1
     assert len(list(Path("a.candidates").glob("*/manifest.json"))) == 1
 

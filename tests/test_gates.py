@@ -11,8 +11,9 @@ import torch
 import transformers
 from formulaic import Formulaic
 from hard_cases import Unit
+from secateur.compiler.figures import labels_fit
 from secateur.passes.scoring import Scorer
-from support import Positional, assert_same, mlp, randomised, run, through, weight_count
+from support import Formula, Positional, assert_same, mlp, randomised, run, through, weight_count
 from torch import nn
 
 
@@ -125,6 +126,55 @@ def test_candidates_are_read_only_and_the_same_compile_gives_the_same_plan(tmp_p
     (folder / "plan.json").write_text(json.dumps(plan | {"edits": []}))
     with pytest.raises(secateur.InputError, match="not the one"):
         secateur.Candidate.load(folder)
+
+
+def drop_of(model, other, items):
+    graph = secateur.analyze(model, items[:1]).graph
+    feeds = [{graph.inputs[0].name: row[None].numpy()} for row in items]
+    scorer = Scorer(graph, lambda item: run(model, *item.values()), feeds)
+    return scorer.figures(lambda item: run(other, *item.values()))["drop"].value
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: nn.Sequential(nn.Linear(8, 1), nn.Sigmoid()), (8,)),
+        (lambda: nn.Conv2d(3, 4, 1), (3, 5, 5)),
+    ],
+    ids=["one number", "a map"],
+)
+def test_other_outputs_drop_by_the_variance_that_is_no_longer_explained(build, shape):
+    model, other, x = build(), build(), torch.randn(50, *shape)
+    (before,), (after,) = run(model, x), run(other, x)
+    expected = 100 * np.square(before - after).sum() / np.square(before - before.mean(0)).sum()
+    assert (
+        drop_of(model, other, x) == pytest.approx(expected, rel=1e-3)
+        and drop_of(model, model, x) == 0
+    )
+
+
+def test_the_worst_of_several_outputs_counts():
+    first, x = nn.Linear(8, 3), torch.randn(50, 8)
+    model, other = (
+        Formula(lambda m, x: (m.a(x), m.b(x)), a=first, b=nn.Linear(8, 3)) for _ in range(2)
+    )
+    differs = run(model, x)[1].argmax(1) != run(other, x)[1].argmax(1)
+    assert drop_of(model, other, x) == pytest.approx(100 * differs.mean())
+
+
+def test_labels_with_two_classes_exchanged_do_not_fit():
+    predicted = np.arange(500) % 5
+    assert labels_fit(predicted, np.where(np.arange(500) < 9, -1, predicted), 5)
+    assert not labels_fit(predicted, np.array([0, 1, 2, 4, 3])[predicted], 5)
+
+
+def test_a_gate_that_could_pass_by_accident_is_refused():
+    with pytest.raises(secateur.InputError, match="needs 10 samples of class 1"):
+        secateur.compile(Ring(), data=[ring(60)], ratio=0.5, min_recall={1: 0.9})
+    with pytest.raises(secateur.InputError, match="another gate bounds"):
+        secateur.compile(
+            Ring(), data=[ring(60)], max_drop=1, evaluate=lambda _: {"drop": 0}, at_most={"drop": 1}
+        )
 
 
 def test_a_language_model_is_judged_by_perplexity():

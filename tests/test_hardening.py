@@ -39,11 +39,12 @@ def model_of(nodes, shape=(1, 4), functions=(), initializers=()):
     return helper.make_model(graph, opset_imports=opsets, functions=functions, ir_version=8)
 
 
-def _external(location):
+def _external(location, offset="0"):
     weight = TensorProto(
         name="w", dims=[4], data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL
     )
     weight.external_data.add(key="location", value=location)
+    weight.external_data.add(key="offset", value=offset)
     return model_of([helper.make_node("Add", ["x", "w"], ["y"])], initializers=[weight])
 
 
@@ -81,6 +82,7 @@ FILES = {
     "Git LFS": lambda: b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
     "cannot read the model's weights": lambda: _external("missing.data"),
     "outside the model's folder": lambda: _external("../m.onnx"),
+    "is damaged": lambda: _external("m.onnx", "abc"),
     "cycle": lambda: model_of(
         [helper.make_node("Add", ["x", "y"], ["z"]), helper.make_node("Relu", ["z"], ["y"])]
     ),
@@ -153,6 +155,15 @@ def test_a_read_only_folder_is_refused_before_the_model_is_read(monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # root may write anywhere
     result = CliRunner().invoke(main, "compile missing.onnx -o a.onnx --ratio 0.5".split())
     assert result.exit_code == 2 and "read-only" in result.stderr
+
+
+def test_a_users_files_in_the_way_are_left_alone():
+    Path("a.recovery").mkdir()
+    np.save("a.recovery/x.npy", torch.randn(16, 6).numpy())
+    line = "compile m.onnx -o a.onnx --ratio 0.5 --recover 2 --data a.recovery/x.npy --force"
+    assert CliRunner().invoke(main, line.split()).exit_code == 0
+    assert list(Path("a.recovery").iterdir()) == [Path("a.recovery/x.npy")]
+    assert CliRunner().invoke(main, [*line.split(), "--html", "a.plan.json"]).exit_code == 2
 
 
 def test_replacing_a_model_leaves_none_of_its_files():

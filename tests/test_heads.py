@@ -133,3 +133,11 @@ def test_a_stored_table_without_head_widths_still_serves(tmp_path, monkeypatch):
     lut.save(path := tmp_path / "device.lut")
     result = secateur.compile(model, data=torch.randn(64, 9, WIDTH), speedup=3.5, lut=path)
     assert taken(result) == [("narrow-heads", 8)]
+
+
+def test_a_class_is_not_trusted_on_an_example_of_zeros():
+    class Rescaling(Attention):
+        scale = property(lambda self: self.head_dim**-0.5, lambda self, value: None)
+
+    result = narrowed(Rescaling(spelled=True), example_inputs=torch.zeros(1, 9, WIDTH))
+    assert result.report.form == "class" and result.model.head_dim == HEAD

@@ -1,5 +1,6 @@
 """Distillation and gradual pruning."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -77,6 +78,23 @@ def test_a_student_with_other_outputs_is_refused():
         secateur.recover(mlp(8, 4), teacher(), torch.randn(20, 8))
 
 
+def test_a_teachers_inputs_are_matched_by_name():
+    class Two(nn.Sequential):
+        def forward(self, a, b):
+            return self[0](a - 2 * b)
+
+    student, data = (
+        export(Two(teacher()), (torch.ones(1, 8), torch.zeros(1, 8))),
+        torch.randn(2, 20, 8),
+    )
+    other = copy.deepcopy(student)
+    other.graph.input.reverse()
+    report = secateur.recover(
+        student, other, dict(zip(["x0", "x1"], data, strict=True)), steps=1
+    ).report
+    assert report.recovery.divergence_before == pytest.approx(0, abs=1e-9)
+
+
 def test_the_soft_loss_has_the_t_squared_factor_a_batch_mean_and_a_cap():
     student, one, two = torch.randn(3, 6, 4).double() * 3
     p, q = ((one / 3).softmax(1) + (two / 3).softmax(1)) / 2, (student / 3).softmax(1)
@@ -90,6 +108,7 @@ def test_the_soft_loss_has_the_t_squared_factor_a_batch_mean_and_a_cap():
 def test_labels_pull_the_student_away_from_a_teacher_that_is_wrong():
     model, x = teacher(), torch.randn(2000, 8)
     labels = torch.tensor(run(model, x)[0].argmax(1)).masked_fill(x[:, 0] > 0.8, 4)
+    labels[::50] = -1
     errors = [
         secateur.recover(
             mlp(8, 48, 5), model, [(x, labels)], alpha=alpha, **FAST | {"learning_rate": 0.1}

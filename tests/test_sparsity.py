@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import pickle
 
 import numpy as np
 import onnx
@@ -224,7 +225,14 @@ def test_masks_survive_saving_loading_and_training(tmp_path):
     result = sparsified(mlp(32, 32, 16), x := torch.randn(8, 32))
     result.save(tmp_path)
     loaded = secateur.load(tmp_path, mlp(32, 32, 16))
-    for model in (result.model, loaded, secateur.hold_masks(copy.deepcopy(loaded))):
+    thawed = sparsified(mlp(32, 32, 16).requires_grad_(False), x).model.requires_grad_()
+    for model in (
+        result.model,
+        loaded,
+        copy.deepcopy(loaded),
+        pickle.loads(pickle.dumps(loaded)),
+        thawed,
+    ):
         before, optimizer = model[0].weight.clone(), torch.optim.AdamW(model.parameters(), 0.1)
         for _ in range(3):
             model(x).square().sum().backward()
@@ -244,6 +252,49 @@ def test_masks_survive_int8_and_recovery():
 def test_channels_that_an_unreached_layer_reads_keep_their_order():
     model = Formula(lambda m, x: m.body(x), body=mlp(3, 32, 8), auxiliary=nn.Linear(32, 2))
     assert not any(isinstance(e, Permute) for e in sparsified(model, torch.ones(1, 3)).plan.edits)
+
+
+def test_channels_of_a_tensor_that_the_module_does_not_hold_keep_their_order():
+    gains, x = torch.rand(32), torch.randn(1, 3)
+    model = Formula(lambda m, x: m.b(m.a(x) * gains), a=nn.Linear(3, 32), b=nn.Linear(32, 8))
+    result = sparsified(model, x)
+    assert result.report.form == "class" and torch.equal(result.model.a.weight, model.a.weight)
+
+
+@pytest.mark.parametrize("front_end", ["torch", "legacy"])
+def test_pruning_a_marked_model_again_keeps_its_pattern(front_end):
+    data = torch.randn(64, 32)
+    marked = sparsified(through(front_end, mlp(32, 64, 64, 8), (data[:1],)), data=data).model
+    again = sparsified(marked, data=data, sparsity=None, ratio=0.5)
+    assert [mark.marked for mark in again.report.sparsity.layers] == [True] * 3
+    assert all(
+        (nonzeros_in_bundles(torch.tensor(w)) <= 2).all()
+        for w in again.plan.tensors.values()
+        if w.ndim == 2
+    )
+
+
+def test_recovery_keeps_zeros_that_nothing_marks():
+    model, data = mlp(32, 32, 8), torch.randn(200, 32)
+    masked = sparsified(through("legacy", model, (data[:1],)), sparsity="unstructured:0.5").model
+    weights = secateur.recover(masked, model, data, steps=12).plan.tensors.values()
+    assert [(weight == 0).mean() for weight in weights if weight.ndim == 2] == [0.5, 0.5]
+
+
+def test_a_pattern_never_erases_a_whole_layer():
+    small = sparsified(mlp(64, 16), torch.ones(1, 64), sparsity="block:16x16:0.9").model
+    assert small[0].weight.count_nonzero() == 256
+
+
+def test_activations_that_overflow_in_fp16_are_refused():
+    model = mlp(16, 16, 8)
+    model[0].weight.data *= 3e4
+    with pytest.raises(secateur.InputError, match="overflows in fp16"):
+        sparsified(
+            through("legacy", model, (torch.ones(1, 16),)),
+            data=9 * torch.randn(16, 16),
+            dtype="fp16",
+        )
 
 
 def test_a_plan_cannot_exchange_pinned_channels():

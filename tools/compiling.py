@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from ..compiler.candidates import Candidate
 from ..compiler.errors import GateError, InputError
 from ..compiler.goal import Goal
 from ..compiler.plan import tensors_path
-from ..compiler.recovery import Recovery
+from ..compiler.recovery import CHECKPOINT_NAME, Recovery
 from ..compiler.samples import TRAINING_SAMPLES
 from .data.reading import read_data
 from .data.request import Request
@@ -41,6 +41,7 @@ def _outputs(output: Path, speedups: Sequence[float]) -> list[Path]:
 
 
 def _class_number(name: str, request: Request) -> int:
+    name = name.casefold()
     if name not in request.classes and not name.isdecimal():
         known = ", ".join(list(request.classes)[:10]) or "numbered"
         raise InputError(f"the data has no class '{name}'; its classes are {known}")
@@ -76,9 +77,10 @@ def run_compile(
     inputs = loaded.model, data, test_data, options["lut"]
     for path in outputs:
         check_output(path, force, *inputs)
-    if html in outputs:
-        raise InputError(f"{html} is the model's name; give the page another")
     check_page(html, force, *inputs)
+    for suffix, is_written in ((".candidates", settings.limits), (".recovery", settings.recovery)):
+        if is_written:
+            _check_folder(_named(output, "", suffix))
 
     request, checkpoints = _request(loaded, options), _named(output, "", ".recovery")
     options["data"] = data and read_data(data, request, settings.demand.samples)
@@ -108,13 +110,22 @@ def run_compile(
         from .page import compile_page
 
         write_page(html, compile_page(model, results), force)
-    _clear(checkpoints if settings.recovery else None)
+    if settings.recovery:
+        _clear(checkpoints)
     return report, text
 
 
-def _clear(checkpoints: Path | None) -> None:
-    if checkpoints:
-        shutil.rmtree(checkpoints, ignore_errors=True)
+def _clear(folder: Path) -> None:
+    """Of checkpoints; the folder goes only if it holds nothing else."""
+    with suppress(OSError):
+        for path in folder.glob(CHECKPOINT_NAME.format("*")):
+            path.unlink()
+        folder.rmdir()
+
+
+def _check_folder(path: Path) -> None:
+    if path.exists() and not path.is_dir():
+        raise InputError(f"cannot write to the folder {path}: it is a file")
 
 
 def run_recover(
@@ -133,6 +144,7 @@ def run_recover(
     plan_files = [Path(student), tensors_path(Path(student))] if is_plan else []
     check_output(output, force, loaded.model, data, *plan_files, *(own.model for own in models))
     request, checkpoints = _request(loaded, options), _named(output, "", ".recovery")
+    _check_folder(checkpoints)
     options = {name: value for name, value in options.items() if value is not None}
     Recovery(**{name: value for name, value in options.items() if name in vars(Recovery())})
     batches = read_data(data, request, TRAINING_SAMPLES)

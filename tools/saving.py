@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..compiler.errors import InputError
 from ..compiler.files import check_writable, staged
 from .summary import summary
 from .text import printable
@@ -27,6 +28,8 @@ def check_output(output: Path, force: bool, model: Any, *inputs: Any) -> None:
 
 
 def check_page(path: Path | None, force: bool, *inputs: Any) -> None:
+    if path and path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"the page's name must end in .html, not {path}")
     check_writable(_paths(path), force, _paths(*inputs))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import InputError, first_line
 from ..files import staged
+from ..recovery import CHECKPOINT_NAME
 
 FORMAT = {"format": "secateur-checkpoint", "version": "1"}
 
@@ -17,7 +18,7 @@ class Checkpoint:
     """`key` stands for everything that the run depends on, so another run never resumes it."""
 
     def __init__(self, folder: str | Path | None, key: str) -> None:
-        self._path = None if folder is None else Path(folder, f"{key[:16]}.safetensors")
+        self._path = None if folder is None else Path(folder, CHECKPOINT_NAME.format(key[:16]))
 
     def load(self) -> dict[str, Tensor]:
         if self._path is None or not self._path.exists():

@@ -41,6 +41,12 @@ def _relative_error(student: Tensor, teacher: Tensor) -> Tensor:
     return F.mse_loss(student, teacher) / spread.clamp_min(1e-20)
 
 
+def _like(theirs: list[Value], own: list[Value]) -> list[Value]:
+    """A teacher's inputs or outputs in the student's order: by name if they share all of them."""
+    named = {value.name: value for value in theirs}
+    return [named[v.name] for v in own] if named.keys() == {v.name for v in own} else theirs
+
+
 class _Pair(NamedTuple):
     student: Node
     teacher: Node
@@ -118,7 +124,8 @@ class Distillation(nn.Module):
         self._cut, self._recovery, graph = cut, recovery, cut.analysis.graph
         self.outputs = [Output.of(graph, value) for value in graph.observed]
         for teacher in teachers:
-            theirs, own = ([v.shape for v in g.observed] for g in (teacher.graph, graph))
+            theirs = [value.shape for value in _like(teacher.graph.observed, graph.observed)]
+            own = [value.shape for value in graph.observed]
             if theirs != own:
                 raise InputError(f"the teacher's outputs have shapes {theirs}, the student's {own}")
         first, self._is_same_graph = Cut(teachers[0]), teachers[0] is cut.analysis
@@ -151,8 +158,10 @@ class Distillation(nn.Module):
 
     @torch.no_grad()
     def teach(self, inputs: Sequence[Tensor]) -> list[Tensors]:
+        own = self._cut.analysis.graph.inputs
         frames = (
-            Frame(dict(zip(t.analysis.graph.inputs, inputs, strict=True))) for t in self._teachers
+            Frame(dict(zip(_like(t.analysis.graph.inputs, own), inputs, strict=True)))
+            for t in self._teachers
         )
         return [
             teacher.finish(frame) for teacher, frame in zip(self._teachers, frames, strict=True)
@@ -166,7 +175,10 @@ class Distillation(nn.Module):
         for index, output in enumerate(self.outputs):
             targets = []
             for teacher, tensors in zip(self._teachers, taught, strict=True):
-                theirs = Output.of(teacher.analysis.graph, teacher.analysis.graph.observed[index])
+                graph = teacher.analysis.graph
+                theirs = Output.of(
+                    graph, _like(graph.observed, self._cut.analysis.graph.observed)[index]
+                )
                 kind = output.kind if "features" in (output.kind, theirs.kind) else theirs.kind
                 seen = {**student, output.value: tensors[theirs.value]}
                 targets.append(Output(output.value, kind, output.mask).rows(seen))
@@ -188,9 +200,10 @@ class Distillation(nn.Module):
                 continue
             soft = soft_loss(rows, targets, recovery.temperature, recovery.confidence_cap)
             if labels is not None:
-                own, partner = (
-                    F.cross_entropy(rows, c.long(), reduction="none") for c in labels[:2]
+                classes = (
+                    labels[:2].long().where((labels[:2] >= 0) & (labels[:2] < rows.shape[1]), -100)
                 )
+                own, partner = (F.cross_entropy(rows, c, reduction="none") for c in classes)
                 soft, labels = soft.lerp(partner.lerp(own, labels[2]).mean(), recovery.alpha), None
             loss = loss + soft + SQUARED_SHARE_OF_SCORES * error
         return loss + self._inner_loss(executor, student, taught[0])

@@ -26,7 +26,8 @@ def _keep(scores: Tensor, pattern: Pattern) -> Tensor:
         tiles = (
             scores.reshape(-1, rows, scores.shape[1] // columns, columns).sum((1, 3)).view(1, -1)
         )
-    weakest = tiles.topk(round(pattern.zeros * tiles.shape[1]), largest=False, sorted=False).indices
+    count = min(round(pattern.zeros * tiles.shape[1]), tiles.shape[1] - 1)
+    weakest = tiles.topk(count, largest=False, sorted=False).indices
     keep = torch.ones_like(tiles, dtype=torch.bool).scatter_(1, weakest, False)
     if pattern.bundle:
         return keep.view(scores.shape)

@@ -18,6 +18,8 @@ from .writeback import Slot
 
 # A tensor that starts at zero, such as a bias, still has to move.
 LEAST_SCALE = 0.02
+# A weight with more zeros than this was masked, whether or not it is marked.
+SPARSE_SHARE = 0.1
 
 
 def _learned(node: Node) -> list[Value]:
@@ -47,11 +49,13 @@ class Student(nn.Module):
         if not self.values:
             raise InputError("the model has no float weights that recovery could train")
         self.weights = nn.ParameterList(self.executor.static(v).clone() for v in self.values)
-        sparse = {
-            slot.stored for node in cut.sparse if (slot := Slot.of(self.executor, node.inputs[1]))
-        }
         pairs = zip(self.values, self.weights, strict=True)
-        self._masks = [(w, w != 0) for value, w in pairs if value in sparse]
+        marked = {slot.stored for n in cut.sparse if (slot := Slot.of(self.executor, n.inputs[1]))}
+        self._masks = [
+            (weight, weight != 0)
+            for value, weight in pairs
+            if value in marked or (value.rank > 1 and (weight == 0).float().mean() > SPARSE_SHARE)
+        ]
 
     def groups(self) -> list[dict[str, object]]:
         """Each tensor moves in proportion to its size, since folded norms make sizes arbitrary."""

@@ -22,9 +22,14 @@ def layer_weights(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProt
     producers = {name: node for node in graph.node for name in node.output}
     stored = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
-        if node.op_type not in ("Conv", "Gemm", "MatMul"):
+        if (op := node.op_type.removeprefix("Fused")) not in (
+            "Attention",
+            "Conv",
+            "Gemm",
+            "MatMul",
+        ):
             continue
-        name, axis = node.input[1], int(node.op_type == "Conv" or _attribute(node, "transB").i)
+        name, axis = node.input[1], int(op == "Conv" or _attribute(node, "transB").i)
         while source := producers.get(name):
             if source.op_type == "Transpose":
                 axis = (_attribute(source, "perm").ints or [1, 0])[axis]

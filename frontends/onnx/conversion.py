@@ -22,28 +22,46 @@ PER_CHANNEL_OPSET = 13
 BETWEEN_CONVOLUTIONS = set("Add AveragePool Clip Concat GlobalAveragePool MaxPool Relu".split())
 # A range covers the extremes of this share of the samples, so that one outlier does not set it.
 COVERED = 0.9
+HALF_RANGE_ITEMS = 8
+MASKED = -1e8  # below this a score only stands for minus infinity
 
 Ranges = dict[str, tuple[float, float]]
 
 
-def converted(model: onnx.ModelProto, conversion: Convert, example: Feeds) -> onnx.ModelProto:
+def converted(
+    model: onnx.ModelProto, conversion: Convert, items: Sequence[Feeds]
+) -> onnx.ModelProto:
     if is_large(model):
         raise InputError(f"a model of over 2 GB cannot be converted to {conversion.dtype}")
     try:
         with quietly():
             result = _halved(model) if conversion.dtype == "fp16" else _quantized(model, conversion)
-        actual = run_model(result, example)
+        actual = run_model(result, items[0])
     except Exception as error:
         message = f"the model cannot be converted to {conversion.dtype}: {first_line(error)}"
         raise InputError(message) from error
     if conversion.dtype == "fp16":
-        pairs = zip(run_model(model, example), actual, strict=True)
+        _check_half_range(model, items[:HALF_RANGE_ITEMS])
+        pairs = zip(run_model(model, items[0]), actual, strict=True)
         worst = max(
             (relative_error(*pair) for pair in pairs if pair[0].dtype.kind == "f"), default=0
         )
         if worst > tolerance("float16"):
             raise ParityError(f"in fp16 the outputs differ by {worst:.2g}; nothing was written")
     return result
+
+
+def _check_half_range(model: onnx.ModelProto, items: Sequence[Feeds]) -> None:
+    """A CPU computes fp16 models in fp32, so running one there shows no overflow."""
+    nodes = {name: node for node in model.graph.node for name in node.output if name}
+    probe, inputs = Probe(model, nodes), {info.name for info in model.graph.input}
+    for item in items:
+        for name, array in probe({key: item[key] for key in inputs & item.keys()}).items():
+            if isinstance(array, np.ndarray) and array.dtype == np.float32:
+                largest = np.abs(array).max(initial=0, where=np.isfinite(array) & (array > MASKED))
+                if largest > np.finfo(np.float16).max and array.size > 1:
+                    where = f"{nodes[name].op_type} '{nodes[name].name}'"
+                    raise InputError(f"{where} reaches {largest:.3g}, which overflows in fp16")
 
 
 def _halved(model: onnx.ModelProto) -> onnx.ModelProto:

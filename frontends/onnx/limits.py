@@ -50,7 +50,9 @@ def check_limits(model: onnx.ModelProto) -> None:
 
     if (count := counted(model.graph.node, 0)) > MOST_NODES:
         raise InputError(f"the model has {count:,} nodes; the limit is {MOST_NODES:,}")
-    _check_text(info.name for info in (*model.graph.input, *model.graph.initializer))
+    _check_text(
+        [info.name for info in model.graph.input] + [t.name for t in model.graph.initializer]
+    )
     if model.graph.sparse_initializer:
         raise InputError("the model stores sparse tensors, which are not supported")
     for tensor in model.graph.initializer:

@@ -40,8 +40,8 @@ LARGEST_SIZE_TENSOR = 64
 class EmittedOnnx:
     form, notes = "onnx", ()
 
-    def __init__(self, model: onnx.ModelProto, example: Feeds, pattern: Pattern | None) -> None:
-        self.model, self._example, self._pattern = annotate(model, pattern), example, pattern
+    def __init__(self, model: onnx.ModelProto, pattern: Pattern | None) -> None:
+        self.model, self._pattern = annotate(model, pattern), pattern
 
     def run(self, feeds: Sequence[Feeds], taps: Sequence[Value]) -> list[dict[Value, Array]]:
         produced = {name for node in self.model.graph.node for name in node.output}
@@ -55,9 +55,8 @@ class EmittedOnnx:
     def ranges(self, items: Sequence[Feeds]) -> Ranges:
         return calibrate_ranges(self.model, items)
 
-    def converted(self, conversion: Convert) -> EmittedOnnx:
-        model = converted(self.model, conversion, self._example)
-        return EmittedOnnx(model, self._example, self._pattern)
+    def converted(self, conversion: Convert, items: Sequence[Feeds]) -> EmittedOnnx:
+        return EmittedOnnx(converted(self.model, conversion, items), self._pattern)
 
     def obstacles(self) -> list[Node]:
         return []
@@ -99,7 +98,7 @@ def _prepared(source: onnx.ModelProto) -> onnx.ModelProto:
 class OnnxSource:
     """`given` are example inputs and `shapes` the serving shapes; either may be incomplete."""
 
-    has_idle_weights = False
+    unmovable = ()
 
     def __init__(self, model: onnx.ModelProto, given: Feeds, shapes: Mapping[str, Shape]) -> None:
         self._model = _prepared(model)
@@ -188,4 +187,4 @@ class OnnxSource:
 
     def emit(self, cut: Cut, refitted: Weights) -> EmittedOnnx:
         model = Patch(self._reader, self._probe_size).apply(cut, refitted)
-        return EmittedOnnx(model, self.example, cut.pattern or self.pattern)
+        return EmittedOnnx(model, cut.pattern or self.pattern)

@@ -15,9 +15,16 @@ from ...compiler.errors import InputError
 INLINE_BYTES = 2**31 - 2**27
 
 
+def _external_info(tensor: onnx.TensorProto) -> ExternalDataInfo:
+    try:
+        return ExternalDataInfo(tensor)
+    except ValueError as error:
+        raise InputError(f"the place of the weights '{tensor.name}' is damaged: {error}") from error
+
+
 def data_files(model: onnx.ModelProto, folder: Path) -> set[Path]:
     tensors = filter(uses_external_data, _get_all_tensors(model))
-    return {folder / ExternalDataInfo(tensor).location for tensor in tensors}
+    return {folder / _external_info(tensor).location for tensor in tensors}
 
 
 def load_model(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
@@ -41,7 +48,7 @@ def load_model(path: Path) -> tuple[onnx.ModelProto, list[Path]]:
 
 def _load_external(tensor: onnx.TensorProto, folder: Path) -> None:
     """onnx's own loader refuses symbolic links, which is how hub caches hold files."""
-    info = ExternalDataInfo(tensor)
+    info = _external_info(tensor)
     location = Path(info.location)
     if location.is_absolute() or ".." in location.parts:
         raise InputError(
@@ -50,11 +57,10 @@ def _load_external(tensor: onnx.TensorProto, folder: Path) -> None:
     try:
         with (folder / location).open("rb") as file:
             file.seek(info.offset or 0)
-            raw = file.read(info.length or -1)
-    except OSError as error:
-        raise InputError(
-            f"cannot read the model's weights {folder / location}: {error.strerror}"
-        ) from error
+            raw = file.read(min(info.length or 2**62, (folder / location).stat().st_size))
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"cannot read the model's weights {folder / location}: {cause}") from error
     if info.length and len(raw) != info.length:
         raise InputError(f"the model's weights {folder / location} are cut short")
     tensor.raw_data = raw

@@ -58,6 +58,7 @@ class EmittedModule:
             if isinstance(r, SparseLayer) and r.anchor
         }
         self._conversion: Convert | None = None
+        self._items: Sequence[Feeds] = ()
         self.graph_module = patch_graph(source.reader, cut, self._contents)
 
     def _contents(self, tensor: Tensor) -> Tensor:
@@ -69,20 +70,21 @@ class EmittedModule:
     @cached_property
     def attributes(self) -> Attributes | ClassMismatch:
         """What makes the user's class compute the compact graph, or why nothing does."""
-        if not self._cut.changes_sizes:
+        if not self._cut.changes_sizes and self._cut.order is None:
             return {}
         if self._cut.trims:
             return self._with_hooks()
         source, seen = self.source, Sightings()
+        call = source.telling_call
         Recorder(self.graph_module, lambda _, tensor: seen.add(tensor)).record(
-            source.call.fed(source.example).leaves
+            call.fed(call.feeds).leaves
         )
-        expected = source.call.run(self.graph_module)
+        expected = call.run(self.graph_module)
         build = partial(copy_with, source.module, self._contents)
         try:
             swapped = swaps(source.reader, source.module, self._cut)
             restorer = Restorer(source.reader, self._cut, build, seen, swapped)
-            return restorer.attributes(source.call, lambda actual: same_outputs(expected, actual))
+            return restorer.attributes(call, lambda actual: same_outputs(expected, actual))
         except ClassMismatch as mismatch:
             return mismatch
 
@@ -203,9 +205,9 @@ class EmittedModule:
     def ranges(self, items: Sequence[Feeds]) -> Ranges:
         return calibrate_ranges(self._exported, items)
 
-    def converted(self, conversion: Convert) -> EmittedModule:
+    def converted(self, conversion: Convert, items: Sequence[Feeds]) -> EmittedModule:
         other = copy(self)
-        other._conversion = conversion
+        other._conversion, other._items = conversion, items
         vars(other).pop("_finished", None)
         return other
 
@@ -215,7 +217,7 @@ class EmittedModule:
 
     def _finish(self, model: ModelProto) -> ModelProto:
         if self._conversion:
-            model = converted(model, self._conversion, self.source.example)
+            model = converted(model, self._conversion, self._items)
         return annotate(model, self._cut.pattern)
 
     @cached_property

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 from torch import Tensor, nn
 
 from ...compiler.cut import Cut, Weights
 from ...compiler.errors import InputError, first_line
-from ...compiler.graph import Feeds
+from ...compiler.graph import Feeds, Value
 from ...compiler.plan import Origin
+from ...compiler.samples import with_noise
 from ...compiler.sparsity import Pattern
 from .calls import Call
 from .capture import capture
-from .copies import copy_with, identity, structure_hash, weights_hash
+from .copies import copy_with, identity, named_tensors, structure_hash, weights_hash
 from .emitted import EmittedModule
 from .lower import read_graph
 from .sparse import MARKS
@@ -42,8 +44,24 @@ class TorchSource:
         return next(map(Pattern.parse, vars(self.original).get(MARKS, {}).values()), None)
 
     @property
-    def has_idle_weights(self) -> bool:
-        return bool(self.idle_parameters)
+    def unmovable(self) -> set[Value]:
+        """Weights that the example never reaches may read any channel."""
+        held = {identity(tensor) for _, tensor in named_tensors(self.module)}
+        constants = self.graph.constants
+        return {
+            v
+            for v in constants
+            if self.idle_parameters or identity(self.reader.tensors[v]) not in held
+        }
+
+    @cached_property
+    def telling_call(self) -> Call:
+        """The example with noise, if the model takes that."""
+        with suppress(Exception):
+            noisy = self.call.fed(with_noise(self.example))
+            if all(tensor.isfinite().all() for tensor in noisy.run(self.reader.captured)):
+                return noisy
+        return self.call
 
     def check_item(self, item: Feeds) -> None:
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -24,19 +23,32 @@ def mark(model: nn.Module, patterns: Mapping[str, str]) -> nn.Module:
     vars(model).pop(MARKS, None)
     if patterns:
         vars(model)[MARKS] = dict(patterns)
-    return hold_masks(model)
-
-
-def _masked(keep: Tensor, gradient: Tensor) -> Tensor:
-    return gradient * keep.to(gradient.device)
-
-
-def hold_masks(model: nn.Module) -> nn.Module:
-    """Give the zeros of marked weights no gradient. A result has this, a deep copy not."""
-    for name, weight in model.named_parameters():
-        if name in vars(model).get(MARKS, ()) and weight.requires_grad:
-            weight.register_hook(unserializable_hook(partial(_masked, weight.detach() != 0)))
+        if _hold_masks not in model._forward_pre_hooks.values():
+            model.register_forward_pre_hook(_hold_masks)
+        _hook_weights(model)
     return model
+
+
+class _Mask:
+    def __init__(self, weight: Tensor) -> None:
+        self._keep = weight.detach() != 0
+
+    def __call__(self, gradient: Tensor) -> Tensor:
+        return gradient * self._keep.to(gradient.device)
+
+
+def _hook_weights(model: nn.Module) -> None:
+    """Gives the zeros of marked weights no gradient."""
+    for name, weight in model.named_parameters():
+        is_held = any(isinstance(hook, _Mask) for hook in (weight._backward_hooks or {}).values())
+        if name in vars(model).get(MARKS, ()) and weight.requires_grad and not is_held:
+            weight.register_hook(unserializable_hook(_Mask(weight)))
+
+
+def _hold_masks(model: nn.Module, _: object) -> None:
+    """A tensor's hooks are lost in a copy or a pickle, and a frozen one takes none."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        _hook_weights(model)
 
 
 def compressible(model: nn.Module) -> list[nn.Linear]:
@@ -63,7 +75,7 @@ def to_semi_structured(model: nn.Module) -> nn.Module:
         raise InputError("the module has no linear layer that is marked 2:4")
     for layer in layers:
         if not TWO_OF_FOUR.holds(as_array(layer.weight), 1):  # torch would not notice
-            raise InputError(f"{layer} has lost its 2:4 pattern; train it under `hold_masks`")
+            raise InputError(f"{layer} has lost its 2:4 pattern")
         if not layer.weight.is_cuda or layer.weight.dtype not in (torch.float16, torch.bfloat16):
             raise InputError(
                 "sparse kernels need half precision on a GPU: call .cuda().half() first"

@@ -27,7 +27,7 @@ def swaps(reader: Reader, module: nn.Module, cut: Cut) -> Attributes:
     for block in cut.blocks:
         path = _scope(reader, block.nodes[-1])
         takes_one = len(inspect.signature(module.get_submodule(path).forward).parameters) == 1
-        if path and takes_one and all(n.computes("Relu") for n in _others(reader, path, block)):
+        if path and takes_one and all(_is_idle(n, block) for n in _others(reader, path, block)):
             found[path] = None
         else:
             found |= {
@@ -39,6 +39,13 @@ def swaps(reader: Reader, module: nn.Module, cut: Cut) -> Attributes:
             parent, _, child = path.rpartition(".")
             attributes[parent][child] = swap
     return attributes
+
+
+def _is_idle(node: Node, block: Block) -> bool:
+    """A ReLU after the sum does nothing to a skip that comes from one."""
+    return node.computes("Relu") and bool(
+        block.skip.producer and block.skip.producer.computes("Relu")
+    )
 
 
 def _scope(reader: Reader, node: Node) -> str:

@@ -9,7 +9,6 @@ by writing a table and a plot there. A speedup of 1 leaves the goal to COMPILE_O
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -20,6 +19,7 @@ from pathlib import Path
 import click
 import numpy as np
 import onnx
+import torch
 
 from ...compiler.errors import first_line
 from ...compiler.graph import Array
@@ -105,7 +105,7 @@ class Bench:
                 source, [f"--speedup={goal}"] * (goal > 1) + list(options)
             )
             small = onnx.load(path)
-            forward = bench(self.dense, None, example, threads=os.cpu_count() or 1, seconds=2)
+            forward = bench(self.dense, None, example, threads=torch.get_num_threads(), seconds=2)
             row.forward_ms = forward.before.median_ms
         else:
             try:

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from ...compiler.errors import InputError, first_line
 from ...compiler.graph import Array
 from ..models import optional
-from .request import Request
+from .request import Request, whole_number
 
 SUFFIXES = {
     ".avif",
@@ -29,6 +29,8 @@ SUFFIXES = {
     ".webp",
 }
 
+HIDDEN = (".", "@", "__")  # as file servers and archives name their own folders
+
 # Gives one sample, with its channels first.
 Preprocess = Callable[[Image.Image], Any]
 
@@ -40,15 +42,16 @@ def read_images(folder: Path, request: Request, most: int) -> Iterator[tuple[Any
         for path in folder.glob(pattern)
         if path.suffix.lower() in SUFFIXES and path.is_file()
     )
-    files = [f for f in files if not any(part.startswith((".", "__MACOSX")) for part in f.parts)]
+    files = [f for f in files if not any(part.startswith(HIDDEN) for part in f.parts)]
     if not files:
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
     classed = [file for file in files if len(file.parts) > 1]
     labels: list[int] = []
     if len({file.parts[0] for file in classed}) > 1 and 2 * len(classed) > len(files):
-        # An empty subfolder still takes its number.
-        folders = (p.name for p in folder.iterdir() if p.is_dir() and p.name[0] not in "._")
-        request.numbered(list(folders))
+        if any(whole_number(file.parts[0]) is None for file in classed):
+            # An empty subfolder still takes its place among the names.
+            folders = (path.name for path in folder.iterdir() if path.is_dir())
+            request.numbered([name for name in folders if not name.startswith(HIDDEN)])
         files, labels = classed, request.numbered([file.parts[0] for file in classed])
     dims = request.inputs[0].dims or ()
     is_channels_last = len(dims) == 4 and dims[3] in (1, 3) and dims[1] not in (1, 3)
@@ -67,9 +70,19 @@ def _opened(path: Path) -> Image.Image:
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # sixteen bits, which a conversion would clip
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return image.convert("RGBA" if image.mode == "P" else image.mode).convert("RGB")
+        if image.mode.startswith(("I", "F")):  # more than eight bits, which a conversion clips
+            levels = np.asarray(image, float)
+            white = (
+                65535
+                if ";16" in image.mode
+                else next((n for n in (1, 255) if levels.max() <= n), 65535)
+            )
+            image = Image.fromarray((levels * 255 / white).round().clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
+        return image.convert("RGB")
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"cannot read the image {path}: {first_line(error)}") from error
 

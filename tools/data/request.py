@@ -11,13 +11,20 @@ import numpy as np
 
 from ...compiler.errors import InputError
 from ...compiler.graph import Array
+from ...compiler.records import Record, read_record
 from ...compiler.samples import as_array
 from ...frontends.onnx.inputs import Declared, declared_inputs
 from ...frontends.onnx.storage import load_model
 from ..models import Loaded
 
 
-def _whole_number(text: str) -> int | None:
+class _Config(Record):
+    model_config = Record.model_config | {"extra": "ignore"}
+
+    label2id: dict[str, int] | None = None
+
+
+def whole_number(text: str) -> int | None:
     try:
         return int(number) if (number := float(text)).is_integer() else None
     except ValueError:
@@ -66,16 +73,23 @@ class Request:
         """In random order, since files are often sorted by class."""
         return np.random.default_rng(self.seed).permutation(count)[:most]
 
+    @cached_property
+    def _own_classes(self) -> dict[str, int]:
+        known = getattr(getattr(self.loaded.model, "config", None), "label2id", None)
+        if folder := self.beside_model("config.json"):
+            known = read_record(_Config, folder / "config.json", "model configuration").label2id
+        return {name.casefold(): int(number) for name, number in (known or {}).items()}
+
     def numbered(self, names: Sequence[str]) -> list[int]:
         """By the model's own names, or as the numbers that they are, or else in sorted order."""
-        known = getattr(getattr(self.loaded.model, "config", None), "label2id", None) or {}
-        own = {name.casefold(): int(number) for name, number in known.items()}
-        new = sorted(set(names) - self.classes.keys())
-        if all(name.casefold() in own for name in new):
-            self.classes |= {name: own[name.casefold()] for name in new}
-        elif None not in (numbers := {name: _whole_number(name) for name in new}).values():
+        spelled = {name.casefold(): name for name in names}
+        names, own = [name.casefold() for name in names], self._own_classes
+        new = sorted(set(names) - self.classes.keys(), key=spelled.__getitem__)
+        if all(name in own for name in new):
+            self.classes |= {name: own[name] for name in new}
+        elif None not in (numbers := {name: whole_number(name) for name in new}).values():
             self.classes |= {name: number or 0 for name, number in numbers.items()}
-        elif 2 * sum(_whole_number(name) is not None for name in names) > len(names):
+        elif 2 * sum(whole_number(name) is not None for name in names) > len(names):
             odd = next(name for name, number in numbers.items() if number is None)
             raise InputError(f"the classes are whole numbers, but for {odd!r}")
         else:

@@ -37,7 +37,11 @@ def _from_json(path: Path, lines: Sequence[str]) -> Iterator[Record]:
         except (ValueError, RecursionError) as error:
             raise InputError(f"line {number} of {path} is not JSON: {error}") from error
         fields = parsed if isinstance(parsed, dict) else {"text": parsed}
-        yield {_key(key): "" if cell is None else str(cell).strip() for key, cell in fields.items()}
+        yield {
+            _key(key): "" if cell is None else str(cell).strip()
+            for key, cell in fields.items()
+            if not isinstance(cell, list | dict)
+        }
 
 
 def _key(name: str) -> str:
@@ -45,18 +49,26 @@ def _key(name: str) -> str:
 
 
 def _from_table(path: Path, lines: list[str], wanted: set[str]) -> Iterator[Record]:
-    """The header is the first line that names a text column, which passes over titles."""
+    """The header is the fullest early line that names a text column, which passes over titles."""
     headers = (
         (at, mark)
         for at, line in enumerate(lines[:20])
         for mark in sorted("\t,;|", key=line.count, reverse=True)[:1]
         if wanted & {_key(cell.strip('"\r\n ')) for cell in line.split(mark)}
     )
-    start, mark = next(headers, (0, max("\t,;", key=lines[0].count)))
+
+    def cells_in(header: tuple[int, str]) -> int:
+        return sum(bool(cell.strip()) for cell in lines[header[0]].split(header[1]))
+
+    start, mark = max(headers, key=cells_in, default=(0, max("\t,;", key=lines[0].count)))
     is_plain = path.suffix.lower() == ".tsv" and not _is_quoted(lines[start:])
     csv.field_size_limit(LONGEST_CELL)
     rows = csv.reader(
-        lines[start:], delimiter=mark, quotechar=None if is_plain else '"', skipinitialspace=True
+        lines[start:],
+        delimiter=mark,
+        quotechar=None if is_plain else '"',
+        skipinitialspace=True,
+        strict=True,
     )
     try:
         header = [_key(name) for name in next(rows)]

@@ -1,0 +1,40 @@
+"""The criteria, and smaller calibration sets, by KL on calibration samples that no compile saw.
+
+python -m secateur.tools.benchmarks.criteria MODEL.onnx CALIBRATION.npz
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+import numpy as np
+
+from ...api import analyze, compile
+from ...compiler.criteria import CRITERIA, MAGNITUDE, SURGEON
+from ...frontends.onnx.runtime import predictor
+from ...frontends.onnx.storage import load_model
+from ...passes.scoring import Scorer
+from ..summary import figure_text
+from .tasks import items_of
+
+JUDGING_SAMPLES, USUAL_SAMPLES, FEW_SAMPLES = 300, 192, 32
+
+
+@click.command(help=__doc__)
+@click.argument("path", type=click.Path(exists=True, path_type=Path))
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.option("--ratio", default=0.15)
+def main(path: Path, data: Path, ratio: float) -> None:
+    model, feeds = load_model(path)[0], dict(np.load(data))
+    scorer = Scorer(analyze(model).graph, predictor(model), items_of(feeds)[-JUDGING_SAMPLES:])
+    runs = [(name, USUAL_SAMPLES) for name in (MAGNITUDE, *CRITERIA, SURGEON)]
+    for criterion, count in [*runs, (SURGEON, FEW_SAMPLES)]:
+        some = {name: array[:count] for name, array in feeds.items()}
+        result = compile(model, data=some, ratio=ratio, criterion=criterion, measure=False)
+        figures = scorer.figures(predictor(result.model))
+        click.echo(f"{criterion}, {count} samples: KL {figure_text(figures['kl'])}")
+
+
+if __name__ == "__main__":
+    main()
