@@ -43,8 +43,11 @@ class Item(dict[str, Array]):
     labels: Array | None = None
 
 
-def labels_of(item: Feeds) -> Array | None:
-    return item.labels if isinstance(item, Item) else None
+def all_labels(items: Iterable[Feeds]) -> Array | None:
+    """One for each sample, if every item has them."""
+    labels = [item.labels if isinstance(item, Item) else None for item in items]
+    known = [own for own in labels if own is not None]
+    return np.concatenate(known) if known and len(known) == len(labels) else None
 
 
 def as_array(tensor: Any) -> Array:
@@ -140,7 +143,7 @@ class Samples:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for item in self.items:
-            for array in (*item.values(), labels_of(item)):
+            for array in (*item.values(), all_labels([item])):
                 digest.update(b"" if array is None else array.tobytes())
         return digest.hexdigest()
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import log2
 
+import numpy as np
+
 from ..compiler.candidates import Candidate, Manifest, versions
 from ..compiler.errors import GateError, InputError
 from ..compiler.goal import Goal
 from ..compiler.protocols import Emitted
 from ..compiler.report import Acceptance, Figure
-from ..compiler.samples import labels_of
+from ..compiler.samples import all_labels
 from .job import Job
 from .scoring import Scorer
 from .widths import narrowest_share, predicted_share
@@ -42,15 +44,10 @@ class Gating:
 
     def _check_class_sizes(self) -> None:
         """A recall of R means little unless one miss could be afforded."""
-        labels = [
-            c
-            for item in self._samples.held_back
-            if (own := labels_of(item)) is not None
-            for c in own
-        ]
-        for label, recall in self._limits.min_recall.items() if labels else ():
+        labels = all_labels(self._samples.held_back)
+        for label, recall in self._limits.min_recall.items() if labels is not None else ():
             needed = min(max(round(1 / max(1 - recall, 1e-9)), FEWEST_OF_A_CLASS), MOST_OF_A_CLASS)
-            if (count := labels.count(label)) < needed:
+            if (count := np.count_nonzero(labels == label)) < needed:
                 raise InputError(
                     f"a recall of {recall:g} needs {needed} samples of class {label} in the "
                     f"selection split, which is a quarter or more of the data; it has {count}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from contextlib import nullcontext
 from types import CodeType
 from typing import cast
@@ -17,16 +16,16 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compiler.cut import Cut
-from ..compiler.execute.augment import augmented
-from ..compiler.execute.batching import chunk_size, chunked
+from ..compiler.execute.batching import chunked
 from ..compiler.execute.checkpoints import Checkpoint
-from ..compiler.execute.executor import Executor, to_tensor
+from ..compiler.execute.executor import Executor
 from ..compiler.execute.student import Student
+from ..compiler.execute.views import Views
 from ..compiler.figures import labels_fit
-from ..compiler.graph import Array, Feeds
+from ..compiler.graph import Array
 from ..compiler.recovery import cubic_schedule
 from ..compiler.report import Recovered, TeacherErrors
-from ..compiler.samples import labels_of
+from ..compiler.samples import all_labels
 from .job import Job
 
 EVALUATIONS, MOST_SELECTION_ITEMS = 6, 256
@@ -56,14 +55,12 @@ class _Run:
             (dist.get_rank(), dist.get_world_size()) if job.is_distributed else (0, 1)
         )
         self._selection = chunked(self._graph, job.samples.held_back[:MOST_SELECTION_ITEMS])
-        self._alike: dict[object, list[Feeds]] = defaultdict(list)
-        for item in job.samples.fit:
-            self._alike[tuple(array.shape for array in item.values())].append(item)
+        self._views = Views(self._graph, job.samples, self.recovery, self._processes)
         start = job.folded if self.recovery.gradual else job.refitted
         self.student = Student(job.cut, start, job.teachers or [job.analysis], self.recovery)
         self.optimizer = torch.optim.Adam(self.student.groups(), betas=(0.9, 0.98))
         self._checkpoint = Checkpoint(self.recovery.checkpoints, self._key())
-        self._labels = self._selection_labels()
+        self._labels = all_labels(item for chunk in self._selection for item in chunk)
 
     def _key(self) -> str:
         job = self.job
@@ -141,57 +138,17 @@ class _Run:
         )
         for group in self.optimizer.param_groups:
             group["lr"] = rate * group["scale"]
-        parts = list(self._parts(np.random.default_rng(seeds)))
+        parts = list(self._views.draw(np.random.default_rng(seeds)))
         for index, (inputs, labels) in enumerate(parts, start=1):
             is_shared = isinstance(model, DistributedDataParallel) and index < len(parts)
             waiting = cast(DistributedDataParallel, model).no_sync() if is_shared else nullcontext()
             with torch.enable_grad(), waiting:
-                (model(inputs, labels) / len(parts)).backward()
+                (model(inputs, None if self._labels is None else labels) / len(parts)).backward()
         size = torch.nn.utils.clip_grad_norm_(self.student.parameters(), LARGEST_GRADIENT)
         if size.isfinite():
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.student.reapply_masks()
-
-    def _parts(self, random: np.random.Generator) -> Iterator[tuple[list[Tensor], Tensor | None]]:
-        """This process's share of a batch, in pieces that fit in memory."""
-        assert self.job.samples is not None
-        pools, size = list(self._alike.values()), self.job.samples.batch_size
-        pool = pools[
-            random.choice(len(pools), p=[len(p) / len(self.job.samples.fit) for p in pools])
-        ]
-        count = max(self.recovery.batch_size // size // self._processes, 1)
-        items = [pool[i] for i in random.choice(len(pool), count, replace=count > len(pool))]
-        stacks = {
-            v.name: to_tensor(np.stack([item[v.name] for item in items]))
-            for v in self._graph.inputs
-        }
-        views, shares = self._viewed(stacks)
-        labels = None
-        if (
-            self._labels is not None
-            and self.recovery.alpha
-            and all(labels_of(i) is not None for i in items)
-        ):
-            own = to_tensor(np.concatenate([labels_of(item) for item in items])).float()
-            shares = torch.ones_like(own) if shares is None else shares.to(own)
-            labels = torch.stack([own, own.roll(1), shares]).view(3, count, -1)
-        pieces = -(-count // chunk_size(self._graph))
-        for rows in torch.arange(count).tensor_split(pieces):
-            yield (
-                [view[rows] for view in views],
-                None if labels is None else labels[:, rows].flatten(1),
-            )
-
-    def _viewed(self, stacks: dict[str, Tensor]) -> tuple[list[Tensor], Tensor | None]:
-        augment, shares = self.recovery.augment, None
-        batch = {name: t.flatten(0, 1) if t.ndim > 1 else t for name, t in stacks.items()}
-        if callable(augment):
-            batch = augment(batch)
-        elif augment:
-            with torch.device("cpu"):  # where the seeded generator is
-                batch, shares = augmented(batch)
-        return [batch[name].reshape(t.shape) for name, t in stacks.items()], shares
 
     def _judge(self, executor: Executor) -> tuple[float, Array, Array]:
         """The divergence on the selection split, and the teachers' and the student's classes."""
@@ -206,11 +163,6 @@ class _Run:
                     classes.append(torch.stack([target.argmax(-1), rows.argmax(-1)]))
         theirs, own = torch.cat(classes, 1).numpy(force=True)
         return total / sum(map(len, self._selection)), theirs, own
-
-    def _selection_labels(self) -> Array | None:
-        labels = [labels_of(item) for chunk in self._selection for item in chunk]
-        known = [own for own in labels if own is not None]
-        return np.concatenate(known) if len(known) == len(labels) else None
 
     def _teacher_errors(self, taught: Array, before: Array, after: Array) -> TeacherErrors | None:
         if self._labels is None:

@@ -18,7 +18,7 @@ from ..compiler.figures import label_figures, labels_fit, mean_figure
 from ..compiler.graph import Array, Feeds, Graph
 from ..compiler.limits import DROP
 from ..compiler.report import Figure
-from ..compiler.samples import labels_of
+from ..compiler.samples import all_labels
 
 Predictor = Callable[[Feeds], list[Array]]
 
@@ -55,7 +55,7 @@ class _Tally:
         self._sums[before.shape[-1]] = count + len(before), total + before.sum(0)
         self._squares += float(before.square().sum())
         if self.output.kind == "features":
-            if (labels := labels_of(item)) is None or before.numel() != len(labels):
+            if (labels := all_labels([item])) is None or before.numel() != len(labels):
                 return
             # One number for each labelled sample is the score, or the probability, of class 1.
             node = self.output.value.producer
@@ -148,9 +148,9 @@ class Scorer:
         return F.pad(tokens.masked_fill(~real, -1)[..., 1:], (0, 1), value=-1)[real]
 
     def _of_labels(self, tally: _Tally) -> dict[str, Figure]:
-        if not (known := [own for item in self.items if (own := labels_of(item)) is not None]):
+        if (labels := all_labels(self.items)) is None:
             return {}
-        labels, before = np.concatenate(known), tally["before"]
+        before = tally["before"]
         classes = tally.classes or max(labels.max(), before.max()) + 1
         self.ignores_labels = not labels_fit(before, labels, classes)
         if self.ignores_labels:

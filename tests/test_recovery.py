@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from hard_cases import CASES
 from secateur import Recovery
 from secateur.compiler.cut import Cut
-from secateur.compiler.execute.augment import augmented
 from secateur.compiler.execute.distill import soft_loss
 from secateur.compiler.execute.student import Student
+from secateur.compiler.execute.views import augmented
 from support import FRONT_ENDS, Formula, assert_same, export, halve, mlp, run, through
 from torch import nn
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx
@@ -84,6 +85,7 @@ class Reader(Builder):
         self._whole = {n.input[0] for n in model.graph.node if n.op_type.startswith("Reduce")}
         self.read_names = read_names(model.graph.node) | {o.name for o in model.graph.output}
         self._shared: dict[str, Value] = {}
+        self._loaded: WeakValueDictionary[str, Array] = WeakValueDictionary()
 
     def read(self, lowerings: Mapping[str, Lowering]) -> Graph:
         surgeon = gs.import_onnx(self.model)
@@ -123,8 +125,14 @@ class Reader(Builder):
 
     def _store(self, name: str, tensor: onnx.TensorProto) -> None:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name
-        constant = Constant(partial(onnx.numpy_helper.to_array, tensor), name)
+        constant = Constant(partial(self._array, name, tensor), name)
         self.stored[name] = Value(name, tuple(tensor.dims), dtype), constant
+
+    def _array(self, name: str, tensor: onnx.TensorProto) -> Array:
+        """Each read would be another copy, so executors share one for as long as any holds it."""
+        if (array := self._loaded.get(name)) is None:
+            array = self._loaded[name] = onnx.numpy_helper.to_array(tensor)
+        return array
 
     def _store_node(self, node: onnx.NodeProto) -> None:
         (attribute,) = node.attribute
