@@ -24,16 +24,16 @@ JUDGING_SAMPLES, USUAL_SAMPLES, FEW_SAMPLES = 300, 192, 32
 @click.command(help=__doc__)
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
-@click.option("--ratio", default=0.15)
-def main(path: Path, data: Path, ratio: float) -> None:
+@click.option("--speedup", default=1.25)
+def main(path: Path, data: Path, speedup: float) -> None:
     model, feeds = load_model(path)[0], dict(np.load(data))
     scorer = Scorer(analyze(model).graph, predictor(model), items_of(feeds)[-JUDGING_SAMPLES:])
     runs = [(name, USUAL_SAMPLES) for name in (MAGNITUDE, *CRITERIA, SURGEON)]
     for criterion, count in [*runs, (SURGEON, FEW_SAMPLES)]:
         some = {name: array[:count] for name, array in feeds.items()}
-        result = compile(model, data=some, ratio=ratio, criterion=criterion, measure=False)
-        figures = scorer.figures(predictor(result.model))
-        click.echo(f"{criterion}, {count} samples: KL {figure_text(figures['kl'])}")
+        result = compile(model, data=some, speedup=speedup, criterion=criterion)
+        kl = figure_text(scorer.figures(predictor(result.model))["kl"])
+        click.echo(f"{criterion}, {count} samples: {result.report.speedup:.2f}x, KL {kl}")
 
 
 if __name__ == "__main__":
