@@ -24,6 +24,7 @@ import torch
 from ...compiler.errors import first_line
 from ...compiler.graph import Array
 from ...latency import Lut, bench
+from ...result import plan_path
 from .charts import Row, accuracy_plot, accuracy_tables
 from .peers import PEERS
 from .tasks import TASKS, Classification, Perplexity, Task
@@ -38,7 +39,7 @@ CASES = (
     "stsb=hf:sentence-transformers/all-MiniLM-L6-v2@1.5",
     "wikitext=hf:HuggingFaceTB/SmolLM2-135M@1.2",
 )
-TOOLS = ("secateur", *PEERS)
+TOOLS = ("secateur", *PEERS, "recovered")
 FINAL_SECONDS = 5.0
 
 
@@ -76,13 +77,21 @@ class Bench:
             np.save(path, self.task.outcomes(self.dense))
         return np.asarray(np.load(path))
 
-    def compile(self, source: str, options: list[str]) -> tuple[Path, float, float]:
-        """The command's result, its seconds and its peak gigabytes, with a warm LUT."""
+    def compile(self, source: str, options: list[str], steps: int = 0) -> tuple[Path, float, float]:
+        """The command's result, its seconds and its peak gigabytes, with a warm LUT.
+
+        With `steps`, those of recovering that result.
+        """
         small = self.folder / f"{'_'.join([source, *options]).replace(':', '-')}.onnx"
+        model = self.task.name if source == "torch" else str(self.folder / "dense.onnx")
+        arguments = ["compile", model, *options]
+        if steps:
+            plan = plan_path(self.compile(source, options)[0])
+            arguments = ["recover", str(plan), model, f"--steps={steps}"]
+            small = small.with_stem(f"{small.stem}_{steps}")
         if not (cost := small.with_suffix(".cost")).exists():
             Lut().profile(self.dense, self.task.example)
-            model = self.task.name if source == "torch" else str(self.folder / "dense.onnx")
-            arguments = ["compile", model, *options, "--data", str(self.folder / "calib.npz")]
+            arguments += ["--data", str(self.folder / "calib.npz")]
             spent = run_command(
                 [*arguments, "-o", str(small), "--force"], small.with_suffix(".json")
             )
@@ -98,11 +107,15 @@ class Bench:
             row.agrees = float(np.mean(outcomes == self.outcomes))
         return row
 
-    def run(self, tool: str, label: str, goal: float, source: str, options: list[str]) -> Row:
+    def run(
+        self, tool: str, label: str, goal: float, source: str, options: list[str], steps: int
+    ) -> Row:
         row, example = Row(self.name, label, goal, self.task.unit), self.task.example
-        if tool == "secateur":
+        if tool not in PEERS:
             path, row.seconds, row.gigabytes = self.compile(
-                source, [f"--speedup={goal}"] * (goal > 1) + list(options)
+                source,
+                [f"--speedup={goal}"] * (goal > 1) + list(options),
+                steps * (tool == "recovered"),
             )
             small = onnx.load(path)
             forward = bench(self.dense, None, example, threads=torch.get_num_threads(), seconds=2)
@@ -138,6 +151,7 @@ def store_row(path: Path, row: Row) -> None:
 @click.option("--tool", "tools", multiple=True, default=TOOLS[:3], type=click.Choice(TOOLS))
 @click.option("--source", default="onnx", type=click.Choice(["onnx", "torch"]))
 @click.option("--stride", default=1, help="Score every so many WikiText windows.")
+@click.option("--steps", default=500, help="Of recovery, for the tool `recovered`.")
 @click.option("--table", default="accuracy", help="The name of the results' files.")
 @click.option("--unscored", is_flag=True, help="Only compile; each report has held-back figures.")
 def main(
@@ -148,6 +162,7 @@ def main(
     tools: tuple[str, ...],
     source: str,
     stride: int,
+    steps: int,
     table: str,
     unscored: bool,
 ) -> None:
@@ -158,13 +173,13 @@ def main(
         name, _, goals = rest.rpartition("@")
         model = Bench(TASKS[kind](name, data), folder)
         for tool in TOOLS[:1] if unscored else tools:
-            label = f"{tool} {variant}".strip() if tool == "secateur" else tool
+            label = f"{tool} {variant}".strip() if tool not in PEERS else tool
             for goal in map(float, goals.split(",")):
                 done = {(row.model, row.tool, row.goal) for row in stored_rows(results)}
                 if unscored:
                     model.compile(source, [f"--speedup={goal}"] * (goal > 1) + list(options))
                 elif (model.name, label, goal) not in done:
-                    store_row(results, model.run(tool, label, goal, source, list(options)))
+                    store_row(results, model.run(tool, label, goal, source, list(options), steps))
     tables = accuracy_tables(stored_rows(results))
     (folder / f"{table}.md").write_text(tables, encoding="utf-8")
     accuracy_plot(stored_rows(results), folder / f"{table}.svg")

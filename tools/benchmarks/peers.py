@@ -81,7 +81,6 @@ def taylor_pruner(
     inner: set[str],
     heads: dict[str, int],
     ratio: float,
-    is_global: bool,
 ) -> Any:
     """Torch-Pruning's pruner. `inner` and `heads` name the layers whose outputs it may cut."""
     import torch_pruning
@@ -91,7 +90,7 @@ def taylor_pruner(
         module,
         {name: torch.from_numpy(array) for name, array in example.items()},
         torch_pruning.importance.GroupTaylorImportance(normalizer=None),
-        global_pruning=is_global,
+        global_pruning=True,
         pruning_ratio=ratio,
         round_to=16,
         ignored_layers=[m for name, m in layers.items() if name not in inner | heads.keys()],
@@ -122,13 +121,11 @@ def torch_pruning(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.Model
         for batch, rows in _batches(task):
             task.training_loss(batch, rows).backward()
 
-    def prune(
-        heads: dict[str, int], is_global: bool, ratio: float
-    ) -> tuple[onnx.ModelProto, nn.Module]:
+    def prune(heads: dict[str, int], ratio: float) -> tuple[onnx.ModelProto, nn.Module]:
         small = copy.deepcopy(module)
         for own, source in zip(small.parameters(), module.parameters(), strict=True):
             own.grad = torch.zeros_like(own) if source.grad is None else source.grad.clone()
-        taylor_pruner(small, task.example, inner, heads, ratio, is_global).step()
+        taylor_pruner(small, task.example, inner, heads, ratio).step()
         for name in heads:
             parent = small.get_submodule(name.rpartition(".")[0])
             share = small.get_submodule(name).out_features / module.get_submodule(name).out_features
@@ -138,12 +135,7 @@ def torch_pruning(task: Task, dense: onnx.ModelProto, goal: float) -> onnx.Model
         return task.export(small), small
 
     baseline, options = task.export(module), [{}, all_heads] if all_heads else [{}]
-    found = [
-        at_speedup(partial(prune, heads, True), baseline, task.example, goal) for heads in options
-    ]
-    # Ranked globally, it passes over a layer that it would empty, which caps its speedup.
-    if max(reached.speedup for reached in found) < 0.9 * goal:
-        found.append(at_speedup(partial(prune, all_heads, False), baseline, task.example, goal))
+    found = [at_speedup(partial(prune, heads), baseline, task.example, goal) for heads in options]
     enough = min(0.9 * goal, max(reached.speedup for reached in found))
     fast = (reached for reached in found if reached.speedup >= enough)
     models = [task.export(r.module) if _renormalise(task, r.module) else r.model for r in fast]
