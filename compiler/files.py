@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from .errors import InputError
+from safetensors import SafetensorError
+
+from .errors import InputError, first_line
 
 
 def check_writable(paths: Iterable[Path], force: bool, inputs: Iterable[Path] = ()) -> None:
@@ -45,3 +48,16 @@ def staged(
                 path.replace(folder / path.name)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+def write_tensors(
+    save: Callable[[Any, Path], None], tensors: Mapping[str, Any], path: Path
+) -> None:
+    """Straight to the file, since a blob in memory would take twice the tensors' size."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save(tensors, path)
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+    path.chmod(mode)  # safetensors makes it private

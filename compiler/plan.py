@@ -23,7 +23,7 @@ from .analysis import Analysis
 from .cut import Cut, Weights
 from .edits import Bake, Convert, Edit, FixGate, Permute, Sparsify
 from .errors import InputError, first_line
-from .files import staged
+from .files import staged, write_tensors
 from .goal import Goal
 from .graph import Array, Value
 from .groups import Group
@@ -137,9 +137,9 @@ class Plan:
         digest = None
         if self.tensors:
             packed = {name: np.ascontiguousarray(array) for name, array in self.tensors.items()}
-            blob = safetensors.numpy.save(packed)
-            tensors_path(path).write_bytes(blob)
-            digest = hashlib.sha256(blob).hexdigest()
+            write_tensors(safetensors.numpy.save_file, packed, tensors_path(path))
+            with tensors_path(path).open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
         record = _PlanFile(
             format="secateur-plan",
             version=2,

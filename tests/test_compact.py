@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from architectures import transformer
 from hard_cases import CASES
-from secateur.tools.text import summary
+from secateur.tools.summary import summary
 from support import FRONT_ENDS, Formula, assert_same, export, mlp, randomised, run, weight_shapes
 from torch import nn
 from torch.nn.utils import parametrize, prune

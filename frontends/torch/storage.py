@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from ...compiler.analysis import Analysis
 from ...compiler.errors import InputError, first_line
+from ...compiler.files import write_tensors
 from ...compiler.plan import Plan
 from ...compiler.records import Record, read_record
 from .attributes import set_attributes
@@ -67,10 +68,13 @@ def write_module(emitted: EmittedModule, model: nn.Module, folder: Path) -> None
     first_names = {
         id(tensor): (name, tensor) for name, tensor in reversed(list(named_tensors(model)))
     }
-    tensors = {
-        name: tensor.detach().cpu().contiguous().clone() for name, tensor in first_names.values()
-    }
-    (folder / TENSORS).write_bytes(safetensors.torch.save(tensors))
+    tensors, storages = {}, set()
+    for name, tensor in first_names.values():
+        own = tensor.detach().cpu().contiguous()
+        storage = own.untyped_storage().data_ptr()
+        tensors[name] = own.clone() if storage in storages else own  # safetensors refuses views
+        storages.add(storage)
+    write_tensors(safetensors.torch.save_file, tensors, folder / TENSORS)
 
 
 def read_module(folder: Path, fresh: nn.Module) -> nn.Module:
