@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -158,7 +159,7 @@ class Data:
 
     def collect(self, example: Feeds) -> Samples:
         """Read up to the sample and memory caps, and hold some items back at random."""
-        random, splitter = np.random.default_rng(self._seed).spawn(2)
+        random = np.random.default_rng(self._seed)
         size = len(next(array for array in example.values() if array.ndim))
         items = _items(self._batches, example, self._demand.samples, random)
         tests = [] if self._test is None else _items(self._test, example, TRAINING_SAMPLES, random)
@@ -167,7 +168,8 @@ class Data:
             raise InputError(
                 f"the data needs more than {splits * size} sample(s), as some are held back"
             )
-        shuffled = [items[index] for index in splitter.permutation(len(items))]
+        # By content, so that a later recovery selects on samples that no refit has seen.
+        shuffled = sorted(items, key=lambda item: _lot(item, self._seed))
         if self._demand.gated:
             spare = (len(items) - FIT_SAMPLES // size) // splits
             held = min(max(len(items) // (2 + splits), spare), SPLIT_SAMPLES // size)
@@ -180,6 +182,11 @@ class Data:
             tests or shuffled[held : splits * held],
             size,
         )
+
+
+def _lot(item: Feeds, seed: int) -> bytes:
+    sums = [zlib.crc32(array.tobytes()) for array in item.values()]
+    return hashlib.sha256(repr((seed, sums)).encode()).digest()
 
 
 def _items(

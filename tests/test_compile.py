@@ -191,10 +191,10 @@ def test_a_layer_whose_input_never_varies_is_refitted_calmly():
 
 
 def test_a_refit_that_hurts_is_dropped(monkeypatch):
-    from secateur.compiler.execute.ridge import Ridge
+    from secateur.compiler.execute.ridge import Fit, Ridge
 
     sound = Ridge.solve
-    monkeypatch.setattr(Ridge, "solve", lambda *a, **k: tuple(-9 * t for t in sound(*a, **k)))
+    monkeypatch.setattr(Ridge, "solve", lambda *a, **k: Fit(*(-9 * t for t in sound(*a, **k))))
     result = halve(mlp(6, 16, 3), data=torch.randn(128, 6))
     assert not result.report.quality.refitted
     assert not result.plan.tensors

@@ -17,6 +17,7 @@ from secateur.compiler.cut import Cut
 from secateur.compiler.execute.distill import soft_loss
 from secateur.compiler.execute.student import Student
 from secateur.compiler.execute.views import augmented
+from secateur.compiler.samples import Data, Demand
 from support import FRONT_ENDS, Formula, assert_same, export, halve, mlp, run, through
 from torch import nn
 
@@ -51,6 +52,17 @@ def test_recovery_wins_back_what_pruning_lost_and_replays(front_end):
     assert error(recovered.model, model) < 0.6 * error(plain.model, model)
     assert recovered.report.quality.divergence < plain.report.quality.divergence
     assert error(secateur.apply(recovered.plan, source).model, recovered.model) == 0
+
+
+def test_a_later_recovery_selects_on_samples_that_the_compile_was_not_fitted_to():
+    x = torch.randn(1000, 8)
+    compiled, recovered = (
+        Data(x, None, 0, Demand(trains=own)).collect({"x": x[:1].numpy()}) for own in (False, True)
+    )
+    fitted, selecting = (
+        {i["x"].tobytes() for i in items} for items in (compiled.fit, recovered.held_back)
+    )
+    assert len(fitted & selecting) < 0.1 * len(selecting)
 
 
 def test_it_never_returns_something_worse():
