@@ -162,7 +162,10 @@ def test_channels_are_weighed_by_their_effect_on_the_output():
     assert result.plan.edits[0].positions == (0, 1, 2, 3)
 
 
-def test_padding_tokens_stay_out_of_the_statistics():
+def test_padding_tokens_stay_out_of_the_statistics(monkeypatch):
+    # Contents decide the split, and both compiles need the same one.
+    monkeypatch.setattr("secateur.compiler.samples._lot", lambda item, seed: b"")
+
     class Pooled(nn.Module):
         def __init__(self):
             super().__init__()
