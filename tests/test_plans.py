@@ -109,3 +109,13 @@ def test_files_of_version_1_open():
     expected = torch.tensor(json.loads((folder / "outputs.json").read_text())).numpy()
     assert_same(run(secateur.load(folder, mlp(6, 8, 3)), X), [expected])
     assert_same(run(secateur.apply(folder / "plan.json", stored_model()).model, X), [expected])
+
+
+def test_files_of_version_2_open():
+    """These were written by the second release, and must never be regenerated."""
+    folder, x = Path(__file__).parent / "stored" / "version_2", torch.ones(1, 6)
+    expected = torch.tensor(json.loads((folder / "outputs.json").read_text())).numpy()
+    loaded, candidate = secateur.load(folder, mlp(6, 64, 8)), secateur.Candidate.load(folder)
+    assert_same(run(loaded, x), [expected])
+    assert loaded.secateur_sparsity == candidate.plan.marks == {"2.weight": "2:4"}
+    assert {edit.edit for edit in candidate.plan.edits} == {"keep", "permute", "sparsify"}
