@@ -9,7 +9,7 @@ from torch import Tensor
 from ..compiler.barriers import Barrier
 from ..compiler.criteria import CRITERIA
 from ..compiler.execute.gradients import Gradients
-from ..compiler.execute.layers import Layer, rows_for, sample_rows
+from ..compiler.execute.layers import FEWEST_ROWS, Layer, rows_for, sample_rows
 from ..compiler.execute.moments import Moments
 from ..compiler.execute.outputs import Output
 from ..compiler.graph import Axis, Feeds, Value
@@ -112,7 +112,7 @@ class _Calibration:
             statistics.inputs[node] = Moments(rows.mean(0))
             statistics.gradients[node] = Moments(rows.new_zeros(width))
         statistics.inputs[node].add(rows)
-        chosen = sample_rows(live, rows_for(width, cheaply=True) * share, self._generator)
+        chosen = sample_rows(live, FEWEST_ROWS * share, self._generator)
         slopes = layer.slopes(gradient, self._gradients.executor.static(node.inputs[1]), chosen)
         statistics.gradients[node].add(
             slopes * (float(live.sum()) / len(chosen) / self._items) ** 0.5

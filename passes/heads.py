@@ -19,12 +19,14 @@ from .job import Job
 
 
 def offer_heads(job: Job) -> None:
+    if not job.has_speed_goal:
+        return
     widths = [
         width
         for width in job.analysis.head_widths
         if len(width.legal_steps) > 1 and not job.kept.intersection(width.nodes)
     ]
-    if not widths or not job.has_speed_goal:
+    if not widths:
         return
     spaces = [space for width in widths for space in width.spaces]
     bases = find_bases(job.analysis, spaces, job.source.example)

@@ -34,25 +34,22 @@ def test_the_search_removes_the_block_that_does_next_to_nothing(front_end):
     assert_same(run(secateur.apply(result.plan, source).model, x), run(result.model, x), 0)
 
 
+TEXT_SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 64,
+}
+
+
 def _bert():
-    config = transformers.BertConfig(
-        vocab_size=50,
-        hidden_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        intermediate_size=64,
-    )
+    config = transformers.BertConfig(**TEXT_SIZES)
     return transformers.BertForSequenceClassification(config), torch.randint(50, (1, 6))
 
 
 def _llama():
-    config = transformers.LlamaConfig(
-        vocab_size=50,
-        hidden_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        intermediate_size=64,
-    )
+    config = transformers.LlamaConfig(**TEXT_SIZES)
     config.use_cache = False
     return transformers.LlamaForCausalLM(config), torch.randint(50, (1, 6))
 

@@ -18,7 +18,7 @@ from .writeback import Slot
 
 # A covariance costs the square of the width for each row, so wide layers get fewer rows a column.
 FEWEST_ROWS_A_COLUMN, MOST_ROWS_A_COLUMN, PRODUCTS = 12, 64, 2e11
-FEWEST_ROWS = 16384
+FEWEST_ROWS = 16384  # enough for a covariance that is never inverted
 
 
 @dataclass(frozen=True)
@@ -138,10 +138,8 @@ def _pick(tensor: Tensor, row_axes: int, chosen: Tensor) -> Tensor:
     return tensor[tuple(map(torch.as_tensor, places))].flatten(1)
 
 
-def rows_for(columns: int, cheaply: bool = False) -> float:
-    """How many rows estimate a covariance; `cheaply`, one that is never inverted."""
-    if cheaply:
-        return FEWEST_ROWS
+def rows_for(columns: int) -> float:
+    """How many rows estimate a covariance well enough to invert it."""
     affordable = min(PRODUCTS / columns**2, MOST_ROWS_A_COLUMN * columns)
     return max(affordable, FEWEST_ROWS_A_COLUMN * columns, FEWEST_ROWS)
 
