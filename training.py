@@ -74,7 +74,9 @@ def recover(
             job.conversion, job.is_baked, job.teachers = plan.conversion, bakes, [analysis]
         else:
             job.cut = job.cut.including(dict.fromkeys(existing_marks(job), 0))
-        job.folded, example = job.refitted, opened.source.example
+        # A plan does not tell what its gates, heads and patterns changed from what a refit did.
+        is_sliced = not (job.cut.gates or job.cut.heads or job.cut.sparse)
+        job.folded, example = {} if is_sliced else job.refitted, opened.source.example
         for other in teachers[bool(plan) :]:
             own = open_model(other, example if len(example) > 1 else tuple(example.values()), None)
             job.teachers.append(Analysis(own.source.graph))

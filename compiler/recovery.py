@@ -30,9 +30,9 @@ class Recovery:
 
     steps: int = 500
     batch_size: int = 16
-    learning_rate: float = 3e-3
+    learning_rate: float = 2e-3
     schedule: Callable[[float], float] = rewound_schedule
-    temperature: float = 2.0
+    temperature: float | None = None
     alpha: float = 0.1
     features: float = 1.0
     attention: float = 0.0
@@ -43,7 +43,7 @@ class Recovery:
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size", "learning_rate", "temperature"):
-            if not getattr(self, name) > 0:
+            if getattr(self, name) is not None and not getattr(self, name) > 0:
                 raise InputError(f"recovery's {name} must be above 0, not {getattr(self, name)}")
         if not (self.features >= 0 and self.attention >= 0):
             raise InputError("the weights of feature and attention matching cannot be negative")

@@ -46,4 +46,4 @@ def floor_block_losses(job: Job) -> None:
 def _effect(
     block: Block, tensors: Mapping[Value, Tensor], slopes: Mapping[Value, Tensor]
 ) -> Tensor:
-    return -(tensors[block.branch] * slopes[block.nodes[-1].output]).flatten(1).sum(1)
+    return -(tensors[block.branch].float() * slopes[block.nodes[-1].output]).flatten(1).sum(1)

@@ -64,7 +64,7 @@ class _Calibration:
         sources += [axis.value for axis in self._salient] + [basis.probe for basis in self._bases]
         seen = [node.inputs[0] for node in self._ranked | self._sparse]
         seen += [value for gate in self._gates for value in (gate.gate, gate.features) if value]
-        self._gradients = Gradients(analysis, sources, seen, self._generator)
+        self._gradients = Gradients(analysis, sources, seen, self._generator, job.is_rough)
 
     def add(self, chunk: list[Feeds], ranks: bool = True) -> None:
         tensors, gradients = self._gradients.run(chunk)

@@ -18,6 +18,7 @@ from ..compiler.execute.moments import Trial
 from ..compiler.execute.writeback import Slot
 from ..compiler.graph import Node, Value
 from ..compiler.ranking import Ranking
+from ..compiler.sparsity import reduction_axis
 from .job import Job
 
 # Tensors to multiply, each along one of its axes.
@@ -64,7 +65,7 @@ def _effect(
 ) -> Tensor:
     y = gate.nodes[-1].output
     error = tensors[gate.features] * _stretched(gate, mean) - tensors[y]
-    return (error * slopes[y]).flatten(1).sum(1)
+    return (error * slopes[y]).sum(tuple(range(1, error.ndim)))
 
 
 def _homes(executor: Executor, gate: Barrier) -> Homes | None:
@@ -78,7 +79,7 @@ def _homes(executor: Executor, gate: Barrier) -> Homes | None:
         Layer.fits(node) and analysis.rules[node].contracted == [y.axis(axis.dim)]
         for node in readers
     ):
-        places = [(n.inputs[1], int(n.op == "conv" or n.attrs["transposed"])) for n in readers]
+        places = [(n.inputs[1], reduction_axis(n)) for n in readers]
     elif (
         before
         and set(gate.nodes).issuperset(analysis.graph.readers[gate.features])

@@ -68,6 +68,7 @@ class Job:
     is_baked: bool = False
 
     # What the passes leave, in their order.
+    is_rough: bool = False  # whether estimates and training may compute in bfloat16
     statistics: Statistics = field(default_factory=Statistics)
     sparse: list[SparseLayer] = field(default_factory=list)  # the layers that could be marked
     rankings: dict[Choice, Ranking] = field(default_factory=dict)

@@ -22,6 +22,7 @@ from .job import Job
 from .masks import account_for_masks
 from .parity import check_executor, check_parity, check_unchanged
 from .permute import permute_channels
+from .precision import choose_precision
 from .quality import judge_quality, judge_recovery
 from .rank import rank
 from .recover import recover
@@ -62,6 +63,7 @@ PREPARE: Sequence[Pass] = (
     offer_heads,
     offer_sparsity,
     price_kernels,
+    choose_precision,
     rank,
     floor_block_losses,
 )
@@ -77,7 +79,16 @@ REWRITE: Sequence[Pass] = (
 FINISH: Sequence[Pass] = (emit, check_parity, convert, measure)
 ACCOUNT: Sequence[Pass] = (measure_levers, account_for_sparsity, account_for_masks)
 # These work on the samples, and so on the user's choice of device.
-ON_DEVICE = {offer_heads, rank, permute_channels, refit, judge_quality, recover, judge_recovery}
+ON_DEVICE = {
+    offer_heads,
+    choose_precision,
+    rank,
+    permute_channels,
+    refit,
+    judge_quality,
+    recover,
+    judge_recovery,
+}
 
 
 def _meets(job: Job, latency: Latency) -> bool:
@@ -138,7 +149,7 @@ def replay_job(job: Job) -> None:
 def recover_job(job: Job) -> None:
     """For a job whose teachers are given."""
     check_device(job.settings.device)
-    _run(job, [check_executor, recover, *FINISH])
+    _run(job, [check_executor, choose_precision, recover, *FINISH])
 
 
 @contextmanager

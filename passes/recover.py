@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from ..compiler.cut import Cut
+from ..compiler.cut import Cut, Weights
 from ..compiler.execute.batching import chunked
 from ..compiler.execute.checkpoints import Checkpoint
 from ..compiler.execute.executor import Executor
@@ -57,7 +57,8 @@ class _Run:
         self._selection = chunked(self._graph, job.samples.held_back[:MOST_SELECTION_ITEMS])
         self._views = Views(self._graph, job.samples, self.recovery, self._processes)
         start = job.folded if self.recovery.gradual else job.refitted
-        self.student = Student(job.cut, start, job.teachers or [job.analysis], self.recovery)
+        teachers = job.teachers or [job.analysis]
+        self.student = Student(job.cut, start, teachers, self.recovery, job.is_rough)
         self.optimizer = torch.optim.Adam(self.student.groups(), betas=(0.9, 0.98))
         self._checkpoint = Checkpoint(self.recovery.checkpoints, self._key())
         self._labels = all_labels(item for chunk in self._selection for item in chunk)
@@ -75,8 +76,7 @@ class _Run:
 
     def run(self) -> None:
         job, student, steps = self.job, self.student, self.recovery.steps
-        given = Executor(job.analysis, student.losses.wanted, job.cut, job.refitted, rough=True)
-        before, taught, predicted_before = self._judge(given)
+        before, taught, predicted_before = self._judge(job.refitted)
         classes = student.losses.outputs[0].value.shape[-1:]
         if self._labels is not None and not (
             len(taught) and labels_fit(taught, self._labels, *classes)
@@ -91,7 +91,7 @@ class _Run:
             for weight, best in zip(student.weights, self.best_weights, strict=True):
                 weight.copy_(best)
             job.refitted = {**job.refitted, **student.compact()}
-            predicted = self._judge(student.executor)[2]
+            predicted = self._judge(job.refitted)[2]
         errors = self._teacher_errors(taught, predicted_before, predicted)
         job.recovered = Recovered(steps, self.best_step, before, self.best, errors)
 
@@ -109,13 +109,16 @@ class _Run:
             self.done = step + 1
             is_due = self.done % max(steps // EVALUATIONS, 1) == 0 or self.done == steps
             if is_due and cut is job.cut:
-                student.bind()
-                if (divergence := self._judge(student.executor)[0]) < self.best:
-                    self.best, self.best_step = divergence, self.done
-                    self.best_weights = [weight.detach().clone() for weight in student.weights]
+                self._keep_if_best()
             if not self._rank and (is_due or time.monotonic() - saved > CHECKPOINT_SECONDS):
                 self._checkpoint.save(self._state())
                 saved = time.monotonic()
+
+    def _keep_if_best(self) -> None:
+        divergence = self._judge({**self.job.refitted, **self.student.compact()})[0]
+        if divergence < self.best:
+            self.best, self.best_step = divergence, self.done
+            self.best_weights = [weight.detach().clone() for weight in self.student.weights]
 
     def _cut_at(self, step: int) -> Cut:
         job = self.job
@@ -150,9 +153,10 @@ class _Run:
         self.optimizer.zero_grad()
         self.student.reapply_masks()
 
-    def _judge(self, executor: Executor) -> tuple[float, Array, Array]:
+    def _judge(self, weights: Weights) -> tuple[float, Array, Array]:
         """The divergence on the selection split, and the teachers' and the student's classes."""
         losses, total, classes = self.student.losses, 0.0, [torch.zeros(2, 0).long()]
+        executor = Executor(self.job.analysis, losses.wanted, self.job.cut, weights)
         for chunk in self._selection:
             frame = executor.start(chunk)
             taught = losses.teach(list(frame.tensors.values()))

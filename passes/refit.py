@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..compiler.execute.bases import OutputMap
-from ..compiler.execute.executor import Executor, Frame
+from ..compiler.execute.executor import Executor, Frame, widened
 from ..compiler.execute.layers import Layer, rows_for, sample_rows
 from ..compiler.execute.memory import release_memory
 from ..compiler.execute.ops import product
@@ -49,8 +49,8 @@ class _Branch:
 class _Sweep:
     def __init__(self, job: Job) -> None:
         self.job, self.graph = job, job.analysis.graph
-        self.dense = Executor(job.analysis, self.graph.observed, rough=True)
-        self.pruned = Executor(job.analysis, self.graph.observed, job.cut, rough=True)
+        self.dense = Executor(job.analysis, self.graph.observed, rough=job.is_rough)
+        self.pruned = Executor(job.analysis, self.graph.observed, job.cut, rough=job.is_rough)
         self._position = {node: index for index, node in enumerate(self.dense.nodes)}
         self._frames: list[tuple[Frame, Frame]] = []
         self._generator = job.generator()
@@ -102,10 +102,17 @@ class _Sweep:
     def _chunks_that_fit(self) -> list[int]:
         """For each position, how many chunks fit in memory from there to the end."""
         nodes = self.dense.nodes
-        change = np.zeros(len(nodes) + 1)
+        change, widths = np.zeros(len(nodes) + 1), dict[Value, int]()
+
+        def note_width(value: Value, tensor: Tensor) -> Tensor:
+            widths[value] = tensor.element_size()
+            return tensor
+
+        self.dense.run(self.job.chunks[0][:1], note_width)
         for value, (born, dies) in self.dense.lifetimes().items():
-            change[born] += 4 * value.size
-            change[dies + 1] -= 4 * value.size
+            size = widths.get(value, 4) * value.size
+            change[born] += size
+            change[dies + 1] -= size
         held = np.cumsum(change)[:-1] * [Layer.fits(node) for node in nodes]
         peaks = (
             np.maximum.accumulate(held[::-1])[::-1] * 2 * len(self.job.chunks[0]) * self._growth()
@@ -126,7 +133,7 @@ class _Sweep:
         for index, (dense, pruned) in enumerate(self._frames):
             self.dense.advance(dense, position + 1)
             self.pruned.advance(pruned, position)
-            target = dense.tensors[node.output]
+            target = widened(dense.tensors[node.output])
             for rewritten, changed in self._maps:
                 target = changed(target) if rewritten is node else target
             if branch:
@@ -135,7 +142,8 @@ class _Sweep:
                 node, index, len(target), target[0].numel() // layer.outputs
             )
             chosen = sample_rows(weights, wanted, self._generator)
-            rows = layer.input_rows(pruned.tensors[node.inputs[0]], chosen).index_select(1, columns)
+            rows = layer.input_rows(pruned.tensors[node.inputs[0]], chosen)
+            rows = widened(rows.index_select(1, columns))
             error = (
                 layer.output_rows(target, chosen).index_select(1, outputs)
                 - own_bias
@@ -196,7 +204,7 @@ class _Sweep:
                 (tensor,), value = self.pruned.call(node, operands), node.output
             return tensor
 
-        error = dense.tensors[branch.skip] - pruned.tensors[branch.skip]
+        error = widened(dense.tensors[branch.skip]) - pruned.tensors[branch.skip]
         shape = dense.tensors[output].shape
         with torch.enable_grad():
             zeros = torch.zeros(shape, dtype=error.dtype, requires_grad=True)

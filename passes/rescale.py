@@ -20,7 +20,7 @@ def rescale_losses(job: Job) -> None:
         return
     sources = [value for trial in trials.values() for value in trial.sources]
     seen = [value for trial in trials.values() for value in trial.seen]
-    gradients, effects = Gradients(job.analysis, sources, seen, job.generator(1)), []
+    gradients, effects = Gradients(job.analysis, sources, seen, job.generator(1), job.is_rough), []
     for chunk in job.progress(job.weighing_chunks or job.chunks, "Weighing cuts"):
         tensors, slopes = gradients.run(chunk)
         effects.append(torch.stack([trial.effect(tensors, slopes) for trial in trials.values()], 1))

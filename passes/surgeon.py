@@ -30,10 +30,11 @@ from .magnitude import magnitudes
 # Units go in about this many rounds. Two that duplicate each other can both go in one round,
 # so rounds are small.
 ROUNDS = 64
+LIVE_SHARE = 0.8  # below this, the matrices drop the columns that have gone
 
 
 def rank_by_surgeon(job: Job, groups: Sequence[Group]) -> None:
-    executor, statistics = Executor(job.analysis, (), rough=True), job.statistics
+    executor, statistics = Executor(job.analysis, ()), job.statistics
     saliency, criterion = _saliency(job), job.settings.criterion
     scores = magnitudes(job.analysis) if criterion == MAGNITUDE else None
     uses = Counter(layer.node for group in groups for layer in job.readers(group))
@@ -95,7 +96,7 @@ class _Reader:
         self._labels, self._places = labels[own][by_label], torch.as_tensor(by_label)
 
         self.layer, self._all_labels, self._mean = layer, labels, moments.mean().float()
-        self._trial_type = torch.bfloat16 if node in executor.rough else torch.float32
+        self._trial_type = torch.bfloat16 if job.is_rough else torch.float32
         self._own, self._label_count = own, job.analysis.labels.count
         self._first_order = job.statistics.first_order.get(axis)
         self._matrix = layer.matrix(executor.static(node.inputs[1])).float()
@@ -108,14 +109,15 @@ class _Reader:
         covariance = covariance.div_(spread.sqrt()).div_(spread.sqrt()[:, None]).float()
         covariance.diagonal().add_(ridge_for(layer.columns, moments.count))
         self._whole_inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
-        self.inverse = self._whole_inverse[own][:, own]
+        self.inverse = _principal(self._whole_inverse, torch.as_tensor(own))
+        self._live = torch.ones(len(own), dtype=torch.bool)
 
         gradients = job.statistics.gradients[node]
         fisher = gradients.scatter(gradients.origin)
         fisher.diagonal().add_(1e-3 * fisher.diagonal().mean() + 1e-30)
         root = torch.linalg.cholesky(fisher).float()
         weight = root[own] if layer.widens else product(self._matrix.T[own], root.T)
-        self.weight = weight * self._scale[own, None]
+        self.weight = (weight * self._scale[own, None]).contiguous()
 
     def scores(self, criterion: Criterion) -> Array:
         """By label."""
@@ -153,7 +155,7 @@ class _Reader:
         columns = self.columns(units)
         if not columns.numel():
             return np.zeros(len(units))
-        weight = self.weight[columns]
+        weight = self.weight.index_select(0, columns.flatten()).unflatten(0, columns.shape)
         blocks = self.inverse[columns[:, :, None], columns[:, None, :]]
         solved: Tensor = torch.linalg.solve(blocks, weight @ weight.mT)
         return (solved.diagonal(0, 1, 2).sum(1) / 2).numpy(force=True)
@@ -169,7 +171,19 @@ class _Reader:
         )
         self.inverse.addmm_(spread.T, spread, alpha=-1)
         self.weight.addmm_(spread.T, lost, alpha=-1)
+        self._live[columns] = False
+        if self._live.sum() < LIVE_SHARE * len(self._live):
+            live = self._live.nonzero()[:, 0]
+            self.inverse, self.weight = _principal(self.inverse, live), self.weight[live]
+            self._places = (self._live.cumsum(0) - 1)[self._places]
+            self._live = self._live[live]
         return float(lost.square().sum()) / 2
+
+
+def _principal(symmetric: Tensor, kept: Tensor) -> Tensor:
+    """Whole rows are copied fastest, and a transposed symmetric matrix is itself."""
+    rows = symmetric if symmetric.is_contiguous() else symmetric.T
+    return rows.index_select(0, kept).T.contiguous().index_select(0, kept)
 
 
 def _eliminate(

@@ -15,6 +15,7 @@ from hard_cases import CASES
 from secateur import Recovery
 from secateur.compiler.cut import Cut
 from secateur.compiler.execute.distill import soft_loss
+from secateur.compiler.execute.matching import weighted_error
 from secateur.compiler.execute.student import Student
 from secateur.compiler.execute.views import augmented
 from secateur.compiler.samples import Data, Demand
@@ -158,10 +159,27 @@ def test_teacher_and_student_see_the_same_view():
     model = teacher()
     result = secateur.recover(model, model, torch.randn(40, 8), steps=6, augment=shifted)
     assert result.report.recovery.divergence_after == pytest.approx(0, abs=1e-6)
-    views, shares = augmented({"x": torch.arange(4.0).view(4, 1, 1, 1).expand(4, 3, 16, 16)})
-    torch.testing.assert_close(
-        views["x"].mean((1, 2, 3)), torch.arange(4.0).roll(1).lerp(torch.arange(4.0), shares)
-    )
+
+
+def test_views_are_shifted_and_flipped_by_whole_pixels():
+    ramp = torch.arange(50.0).expand(64, 3, 50, 50)
+    views = augmented({"x": ramp})["x"][:, 0, 0]
+    steps = views[:, 5:45].diff()
+    assert set(steps.mean(1).tolist()) == {1, -1} and (steps.abs() == 1).all()
+    assert set((views[:, 24:26].mean(1) - 24.5).tolist()) == set(range(-4, 5))
+
+
+def test_features_count_as_far_as_the_outputs_depend_on_them():
+    teacher, gradient = torch.randn(4, 6, 10), torch.zeros(4, 6, 10)
+    gradient[:, 0, 3] = 1
+
+    def error_at(row, channel):
+        student = teacher.clone()
+        student[:, row, channel] += 1
+        return float(weighted_error(student, teacher, gradient))
+
+    assert error_at(0, 3) > 3 * error_at(0, 4) > 0.1
+    assert error_at(1, 3) == pytest.approx(0, abs=1e-7)
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):

@@ -103,9 +103,9 @@ def compile_command(**options: Any) -> Answer:
 @click.option(
     "--learning-rate",
     type=float,
-    help="At its peak, relative to each tensor's size.  [default: 0.003]",
+    help="At its peak, relative to each tensor's size.  [default: 0.002]",
 )
-@click.option("--temperature", type=float, help="[default: 2]")
+@click.option("--temperature", type=float, help="[default: chosen for each sample]")
 @click.option("--alpha", type=float, help="The share of the loss that labels get.  [default: 0.1]")
 @click.option("--features", type=float, help="The weight of feature matching.  [default: 1]")
 @click.option("--attention", type=float, help="The weight of attention-map matching.  [default: 0]")

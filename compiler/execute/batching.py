@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from ..graph import Feeds, Graph
 
 # What the activations of one chunk may take, were all kept for a backward pass.
-CHUNK_BYTES = 2**29
+CHUNK_BYTES = 2**30
+TENSOR_BYTES = 3 * 2**23  # the allocator maps a much larger one afresh each time
 MOST_ITEMS = 32
 _VIEWS = {"reshape", "slice", "split", "transpose"}
 
 
 def chunk_size(graph: Graph) -> int:
     made = (v for node in graph.nodes if node.op not in _VIEWS for v in node.outputs if v.varies)
-    return max(1, min(CHUNK_BYTES // max(4 * sum(value.size for value in made), 1), MOST_ITEMS))
+    sizes = [1, *(4 * value.size for value in made)]
+    return max(1, min(CHUNK_BYTES // sum(sizes), TENSOR_BYTES // max(sizes), MOST_ITEMS))
 
 
 def chunked(graph: Graph, items: Sequence[Feeds]) -> list[list[Feeds]]:

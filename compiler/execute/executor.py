@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 from ..analysis import Analysis
-from ..counts import count_macs
 from ..cut import Cut, Weights
 from ..errors import InputError, SecateurError, first_line
 from ..graph import Array, Axis, Node, Value
 from .ops import OPS
+from .precision import runs_rounded
 
 # Sees each tensor as it is computed, and returns the one to go on with.
 Tap = Callable[[Value, Tensor], Tensor]
@@ -30,29 +30,31 @@ Tap = Callable[[Value, Tensor], Tensor]
 _UNBATCHED = {"opaque", "recurrent"}
 _BATCH_FIRST = {"batch_norm", "conv", "linear"}
 _SPANNING = {"normalize", "reduce"}
-# Past this, refitted weights are scattered back at each use, and not held a second time.
-SCATTERED_ELEMENTS = 2**28
-ROUGH_MACS, ROUGH_WEIGHTS = 5e8, 2**15
+# Past this, weights are scattered back or rounded at each use, and not held a second time.
+COPIED_ELEMENTS = 2**28
 
 
 def to_tensor(array: Array) -> Tensor:
     with warnings.catch_warnings(action="ignore"):  # about read-only arrays, which nothing writes
-        return _widened(torch.from_numpy(np.asarray(array, order="C")))
+        return widened(torch.from_numpy(np.asarray(array, order="C")))
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def widened(tensor: Tensor) -> Tensor:
     """On the device that is in use, and in single precision at least."""
     is_half = tensor.dtype in (torch.float16, torch.bfloat16)
     return torch.as_tensor(tensor, dtype=torch.float32 if is_half else None)
 
 
-def _rough_layers(analysis: Analysis) -> set[Node]:
-    """Where the processor multiplies bfloat16 natively, that nearly halves the time."""
-    is_native = torch.get_default_device().type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    if not is_native or count_macs(Cut(analysis)) < ROUGH_MACS:
-        return set()
-    layers = (node for node in analysis.graph.nodes if node.op in ("conv", "linear"))
-    return {n for n in layers if n.inputs[1].size >= ROUGH_WEIGHTS and n.output.dtype == "float32"}
+def _broadcasts(node: Node) -> bool:
+    """Whether the item axis lines up by itself, which saves the cost of vmap."""
+    is_plain = node.op == "map" and not (node.run_torch or node.run_numpy or node.controls)
+    return is_plain and all(v.rank == node.output.rank > 0 for v in node.inputs if v.varies)
+
+
+def _is_batch_first(node: Node) -> bool:
+    is_layer = node.op in _BATCH_FIRST or node.computes("AveragePool", "MaxPool")
+    is_plain = is_layer and not node.run_numpy and not any(v.varies for v in node.operands[1:])
+    return is_plain and node.inputs[0].rank > (1 if node.op in _BATCH_FIRST else 3)
 
 
 @dataclass
@@ -75,17 +77,19 @@ class Executor:
         *,
         rough: bool = False,
     ) -> None:
-        """If `rough`, the large layers of a large model may multiply in bfloat16."""
+        """If `rough`, activations may be computed, and returned, in bfloat16."""
         self.analysis, self.cut = analysis, cut or Cut(analysis)
         self.wanted = set(wanted)
         needed = analysis.graph.needed_for(self.wanted)
         self.nodes = [node for node in needed if not node.output.static]
-        self.rough = _rough_layers(analysis) if rough else set()
+        self.rough = rough
         self._last_use = {v: i for i, node in enumerate(self.nodes) for v in node.operands}
         self._stored: dict[Value, Tensor] = {}
         self._derived: dict[Value, Tensor] = {}
+        self._rounded: dict[Value, Tensor] = {}
         self._refitted = refitted or {}
-        self._keeps = sum(value.size for value in self._refitted) < SCATTERED_ELEMENTS
+        self._keeps = sum(value.size for value in self._refitted) < COPIED_ELEMENTS
+        self._keeps_rounded = sum(v.size for v in analysis.graph.constants) < COPIED_ELEMENTS
 
     def lifetimes(self) -> dict[Value, tuple[int, int]]:
         """For each activation, the positions at which it is made and last read."""
@@ -97,6 +101,7 @@ class Executor:
         """Give a constant new contents, of its full shape."""
         self._stored[value] = tensor
         self._derived.clear()
+        self._rounded.clear()
 
     def static(self, value: Value) -> Tensor:
         if value.producer is None:
@@ -152,18 +157,21 @@ class Executor:
         """One node's outputs."""
         if node.op == "opaque":  # it may have no derivative
             operands = [tensor.detach() for tensor in operands]
+        if self.rough and node.output.varies:
+            operands = self._in_precision(node, operands)
         pairs = list(zip(node.operands, operands, strict=True))
         try:
             if not node.output.varies:
                 return self.call_once(node, *(t[0] if v.varies else t for v, t in pairs))
             count = next(len(tensor) for value, tensor in pairs if value.varies)
-            if (
-                node.op in _BATCH_FIRST
-                and node.inputs[0].rank > 1
-                and not any(v.varies for v in node.operands[1:])
-            ):
+            if _broadcasts(node):
+                return self.call_once(node, *operands)
+            if _is_batch_first(node):
                 # Folding items into the batch keeps the memory layout, which vmap does not.
-                (merged,) = self.call_once(node, operands[0].flatten(0, 1), *operands[1:])
+                batch = operands[0].flatten(0, 1)
+                if node.op == "conv" and batch.ndim == 4:
+                    batch = batch.contiguous(memory_format=torch.channels_last)
+                (merged,) = self.call_once(node, batch, *operands[1:])
                 return [merged.unflatten(0, (count, -1))]
             if count > 1 and not node.run_numpy and node.op not in _UNBATCHED:
                 dims = tuple(0 if value.varies else None for value in node.operands)
@@ -180,6 +188,17 @@ class Executor:
             raise
         except Exception as error:
             raise InputError(f"{node} cannot run on these inputs: {first_line(error)}") from error
+
+    def _in_precision(self, node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
+        if not runs_rounded(node, operands):
+            return list(map(widened, operands))
+        rounded = list(operands)
+        for place, value in enumerate(node.inputs):
+            if value.is_float:
+                rounded[place] = self._rounded.get(value, operands[place]).bfloat16()
+                if value.static and self._keeps_rounded:
+                    self._rounded[value] = rounded[place]
+        return rounded
 
     def call_once(self, node: Node, *operands: Tensor) -> tuple[Tensor, ...]:
         """For one item, without the item axis."""
@@ -203,10 +222,10 @@ class Executor:
                 attrs |= node.attrs_at(*(np.array(control.tolist()) for control in controls))
             if node.op in _SPANNING and any(self.cut.kept(a) is not None for a in rule.statistics):
                 inputs.append(self._only_kept(inputs[0], rule.statistics))
-            if node in self.rough:
-                inputs = [tensor.bfloat16() for tensor in inputs]
             results = OPS[node.op](*inputs, **attrs)
-        return tuple(map(_widened, results if isinstance(results, list | tuple) else [results]))
+        results = results if isinstance(results, list | tuple) else [results]
+        is_rounded = self.rough and any(tensor.dtype == torch.bfloat16 for tensor in inputs)
+        return tuple(results if is_rounded else map(widened, results))
 
     def attention_scale(self, node: Node) -> float:
         width = self.cut.size(node.inputs[0].axis(-1))

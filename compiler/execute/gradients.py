@@ -10,7 +10,7 @@ from torch import Tensor
 from ..analysis import Analysis
 from ..errors import InputError
 from ..graph import Feeds, Value
-from .executor import Executor
+from .executor import Executor, Frame
 from .outputs import Output
 
 
@@ -23,6 +23,7 @@ class Gradients:
         sources: Iterable[Value],
         seen: Iterable[Value],
         generator: torch.Generator,
+        rough: bool,
     ) -> None:
         graph = analysis.graph
         self._sources, self._generator = dict.fromkeys(sources), generator
@@ -39,22 +40,28 @@ class Gradients:
             Output.of(graph, value) for value in dict.fromkeys(graph.observed + hidden)
         ]
         ends = [value for output in self._outputs for value in (output.value, output.mask) if value]
-        self.executor = Executor(analysis, [*ends, *self._sources, *seen], rough=True)
+        self.executor = Executor(analysis, [*ends, *self._sources, *seen], rough=rough)
 
     def run(self, chunk: Sequence[Feeds]) -> tuple[dict[Value, Tensor], dict[Value, Tensor]]:
+        return self.of(self.executor.start(chunk))
+
+    def of(self, frame: Frame) -> tuple[dict[Value, Tensor], dict[Value, Tensor]]:
         """The tensors, and the gradients."""
+        if not self._sources:
+            return self.executor.finish(frame), {}
+        count = len(next(iter(frame.tensors.values())))
 
         def track(value: Value, tensor: Tensor) -> Tensor:
             starts = value in self._sources and not tensor.requires_grad
             return tensor.detach().requires_grad_() if starts else tensor
 
         with torch.enable_grad():
-            tensors = self.executor.run(chunk, track)
+            tensors = self.executor.finish(frame, track)
             total = torch.zeros((), requires_grad=True)
             for output in self._outputs:
                 rows = output.rows(tensors)
                 probe = output.probe(rows.detach(), self._generator)
-                total = total + (rows * probe).sum() * (len(chunk) / max(len(rows), 1)) ** 0.5
+                total = total + (rows * probe).sum() * (count / max(len(rows), 1)) ** 0.5
             if not total.isfinite():
                 raise InputError("the model gives NaN or infinite outputs on the calibration data")
             inputs = [tensors[value] for value in self._sources]

@@ -69,7 +69,8 @@ class Layer:
         x, gradient = tensors[self.node.inputs[0]], slopes[self.node.output]
         batch = x.flatten(0, 1).to(matrix.dtype)
         y: Tensor = OPS[self.node.op](batch, self.weight(matrix), bias, **self.node.attrs)
-        return (y.reshape(gradient.shape) * gradient).flatten(1).sum(1)
+        effects = y.reshape(gradient.shape) * gradient
+        return effects.sum(tuple(range(1, effects.ndim)), dtype=torch.float32)
 
     def kept(self, cut: Cut) -> tuple[Tensor, Tensor]:
         """The outputs and the columns that stay, in their new order."""
@@ -105,8 +106,8 @@ class Layer:
 
     def row_weights(self, gradient: Tensor) -> Tensor:
         """Each row's share of its item's gradient, by which a class token is not outvoted."""
-        sizes: Tensor = torch.linalg.vector_norm(self._channels_last(gradient).float(), dim=-1)
-        weights = sizes.reshape(len(gradient), -1)
+        sizes: Tensor = torch.linalg.vector_norm(self._channels_last(gradient), dim=-1)
+        weights = sizes.float().reshape(len(gradient), -1)
         return weights / weights.sum(1, keepdim=True).clamp_min(1e-30)
 
     def slopes(self, gradient: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:

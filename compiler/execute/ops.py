@@ -14,6 +14,9 @@ from .functions import FUNCTIONS, REDUCTIONS
 Pads = Sequence[tuple[int, int]]
 Ints = Sequence[int]
 
+# It changes nothing in a window of one, but makes torch use oneDNN on one thread too.
+POINTWISE_DILATION = 2
+
 
 def pad(x: Tensor, pads: Pads, mode: str = "constant", value: float = 0.0) -> Tensor:
     """Pad the last axes."""
@@ -57,6 +60,8 @@ def _conv(
         return y if bias is None else y + bias.view(-1, *[1] * len(strides))
     even = [min(pair) for pair in pads]
     x = pad(x, [(a - both, b - both) for (a, b), both in zip(pads, even, strict=True)])
+    if set(weight.shape[2:]) == {1}:
+        dilations = [POINTWISE_DILATION] * len(strides)
     return torch.convolution(x, weight, bias, strides, even, dilations, False, none, groups)
 
 
@@ -65,7 +70,7 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not x.is_cpu or x.dtype != torch.float32 or weight.numel() < 2**14 or not x.numel():
         return F.linear(x, weight, bias)
     pixels = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-    y = F.conv2d(pixels, weight[:, :, None, None], bias)
+    y = F.conv2d(pixels, weight[:, :, None, None], bias, dilation=POINTWISE_DILATION)
     return y.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
 
 
@@ -142,11 +147,12 @@ def _attention(
         key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     scores = (query * scale) @ key.mT
     if causal:
-        scores = scores + torch.full(scores.shape[-2:], -torch.inf, device=query.device).triu(1)
+        future = torch.full(scores.shape[-2:], -torch.inf, dtype=query.dtype, device=query.device)
+        scores = scores + future.triu(1)
     if mask is None:
         return scores.softmax(-1) @ value
     if mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, -torch.inf)
+        mask = torch.where(mask, 0.0, -torch.inf).to(scores.dtype)
     blind = mask.isneginf().all(-1, keepdim=True)  # such a query attends to nothing
     return ((scores + mask.masked_fill(blind, 0.0)).softmax(-1) @ value) * ~blind
 

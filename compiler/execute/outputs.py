@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..graph import Graph, Value
+from .executor import widened
 
 # A trained model is sure of most calibration data. Each row of scores is softened until its top
 # class has no more than this probability, so that every sample counts.
@@ -22,7 +23,7 @@ LEADING_CLASSES = 1024
 SQUARED_SHARE_OF_SCORES = 0.02
 
 
-def _temperature(rows: Tensor) -> Tensor:
+def temperature_for(rows: Tensor) -> Tensor:
     leading = rows.detach().topk(min(rows.shape[-1], LEADING_CLASSES), sorted=False).values
     options = rows.new_tensor(TEMPERATURES)
     is_too_sure = (leading / options[:-1, None, None]).softmax(-1).amax(-1) > SUREST
@@ -71,7 +72,7 @@ class Output:
 
     def rows(self, tensors: Mapping[Value, Tensor]) -> Tensor:
         """The output without padding, one row for each sample or token."""
-        y = tensors[self.value]
+        y = widened(tensors[self.value])
         if self.kind == "probabilities":
             y = y.clamp_min(1e-12).log()
         if self.mask is not None:
@@ -92,7 +93,7 @@ class Output:
         distance = (other - original).square().sum(-1) * self._squared_weight(original) / 2
         if self.kind == "features":
             return distance
-        temperature = _temperature(original)
+        temperature = temperature_for(original)
         p, q = ((rows / temperature).log_softmax(-1) for rows in (original, other))
         return distance + (p.exp() * (p - q)).sum(-1)
 
@@ -105,7 +106,7 @@ class Output:
         gradient = signs() * self._squared_weight(rows).sqrt()
         if self.kind == "features":
             return gradient
-        temperature = _temperature(rows)
+        temperature = temperature_for(rows)
         p = (rows / temperature).softmax(-1)
         noise = p.sqrt() * signs()
         return gradient + (noise - p * noise.sum(-1, keepdim=True)) / temperature

@@ -38,11 +38,16 @@ class Student(nn.Module):
     """Weights keep their full shapes, and the executor applies the cut, so it can change."""
 
     def __init__(
-        self, cut: Cut, weights: Weights, teachers: Sequence[Analysis], recovery: Recovery
+        self,
+        cut: Cut,
+        weights: Weights,
+        teachers: Sequence[Analysis],
+        recovery: Recovery,
+        rough: bool = False,
     ) -> None:
         super().__init__()
-        self.losses = Distillation(cut, teachers, recovery)
-        self.executor = Executor(cut.analysis, self.losses.wanted, cut, weights, rough=True)
+        self.losses = Distillation(cut, teachers, recovery, rough)
+        self.executor = Executor(cut.analysis, self.losses.wanted, cut, weights, rough=rough)
         nodes = (node for node in self.executor.nodes if node not in cut.dropped)
         slots = (Slot.of(self.executor, value) for node in nodes for value in _learned(node))
         self.values = list(dict.fromkeys(slot.stored for slot in slots if slot))

@@ -1,4 +1,4 @@
-"""Random batches for recovery. Teacher and student see the same view, so any is a fair one."""
+"""Random batches for recovery. Teacher and student see the same view."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..samples import Samples, all_labels
 from .batching import chunk_size
 from .executor import to_tensor
 
-SMALLEST_SIDE, MIXED_SHARE, SMALLEST_IMAGE = 0.5, 0.5, 16
+LARGEST_SHIFT, SMALLEST_IMAGE = 0.08, 16
 
 
 def _channel_axis(x: Tensor) -> int | None:
@@ -27,26 +27,26 @@ def _channel_axis(x: Tensor) -> int | None:
     return None
 
 
-def augmented(inputs: dict[str, Tensor]) -> tuple[dict[str, Tensor], Tensor | None]:
-    """Crops, flips and blends a model's one image input; other inputs stay as they are.
+def augmented(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Shifts and flips a model's one image input, by whole pixels; other inputs stay as they are.
 
-    Also returns each sample's share in its blend with the sample before it.
+    A student that is too small to follow its teacher everywhere pays on real images for what it
+    learns on blurred or blended ones.
     """
     (name, x), *others = inputs.items()
     if others or (dim := _channel_axis(x)) is None:
-        return inputs, None
-    images, count = x.movedim(dim, 1), len(x)
-    sides = torch.empty(count, 1).uniform_(SMALLEST_SIDE, 1) * torch.empty(count, 2).uniform_(
-        0.85, 1
-    )
-    shifts = (2 * torch.rand(count, 2) - 1) * (1 - sides)
-    sides[:, 0] *= torch.randint(2, (count,)) * 2 - 1
-    affine = torch.cat([sides.diag_embed(), shifts[..., None]], 2).to(images)
-    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
-    images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    shares = 1 - torch.rand(count) / 2 * (torch.rand(count) < MIXED_SHARE)
-    images = images.roll(1, 0).lerp(images, shares.to(images).view(-1, 1, 1, 1))
-    return {name: images.movedim(1, dim)}, shares
+        return inputs
+    images = x.movedim(dim, 1)
+    height, width = images.shape[2:]
+    margin = round(LARGEST_SHIFT * min(height, width))
+    corners = torch.randint(2 * margin + 1, (len(x), 2), device="cpu").tolist()
+    flips = torch.randint(2, (len(x),), device="cpu").tolist()
+    padded = F.pad(images, [margin] * 4, "reflect")
+    views = [
+        image[:, top : top + height, left : left + width].flip([-1] * flip)
+        for image, (top, left), flip in zip(padded, corners, flips, strict=True)
+    ]
+    return {name: torch.stack(views).movedim(1, dim)}
 
 
 class Views:
@@ -62,28 +62,19 @@ class Views:
         self._odds = [len(pool) / len(samples.fit) for pool in self._pools]
 
     def draw(self, random: np.random.Generator) -> Iterator[tuple[list[Tensor], Tensor | None]]:
-        """In pieces that fit in memory: the inputs, and labels as `Distillation` takes them."""
+        """In pieces that fit in memory: the inputs, and the labels."""
         pool, count = self._pools[random.choice(len(self._pools), p=self._odds)], self._count
         items = [pool[i] for i in random.choice(len(pool), count, replace=count > len(pool))]
         names = (value.name for value in self._graph.inputs)
-        views, shares = self._viewed({n: to_tensor(np.stack([i[n] for i in items])) for n in names})
-        labels = None
-        if (classes := all_labels(items)) is not None:
-            own = to_tensor(classes).float()
-            shares = torch.ones_like(own) if shares is None else shares.to(own)
-            labels = torch.stack([own, own.roll(1), shares]).view(3, count, -1)
+        views = self._viewed({n: to_tensor(np.stack([i[n] for i in items])) for n in names})
+        classes = all_labels(items)
+        labels = None if classes is None else to_tensor(classes).long().view(count, -1)
         for rows in torch.arange(count).tensor_split(-(-count // chunk_size(self._graph))):
             piece = [view[rows] for view in views]
-            yield piece, None if labels is None else labels[:, rows].flatten(1)
+            yield piece, None if labels is None else labels[rows].flatten()
 
-    def _viewed(self, stacks: dict[str, Tensor]) -> tuple[list[Tensor], Tensor | None]:
-        batch, shares = (
-            {name: t.flatten(0, 1) if t.ndim > 1 else t for name, t in stacks.items()},
-            None,
-        )
-        if callable(self._augment):
-            batch = self._augment(batch)
-        elif self._augment:
-            with torch.device("cpu"):  # where the seeded generator is
-                batch, shares = augmented(batch)
-        return [batch[name].reshape(t.shape) for name, t in stacks.items()], shares
+    def _viewed(self, stacks: dict[str, Tensor]) -> list[Tensor]:
+        batch = {name: t.flatten(0, 1) if t.ndim > 1 else t for name, t in stacks.items()}
+        if self._augment:
+            batch = self._augment(batch) if callable(self._augment) else augmented(batch)
+        return [batch[name].reshape(t.shape) for name, t in stacks.items()]
