@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 from torch import Tensor
 
 from ..errors import InputError, first_line
-from ..files import staged
+from ..files import staged, write_tensors
 from ..recovery import CHECKPOINT_NAME
 
 FORMAT = {"format": "secateur-checkpoint", "version": "1"}
@@ -35,4 +36,5 @@ class Checkpoint:
         if self._path is not None:
             packed = {name: t.detach().cpu().contiguous().clone() for name, t in state.items()}
             with staged(self._path.parent, create=True) as scratch:
-                (scratch / self._path.name).write_bytes(safetensors.torch.save(packed, FORMAT))
+                save = partial(safetensors.torch.save_file, metadata=FORMAT)
+                write_tensors(save, packed, scratch / self._path.name)

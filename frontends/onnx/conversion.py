@@ -54,9 +54,9 @@ def converted(
 def _check_half_range(model: onnx.ModelProto, items: Sequence[Feeds]) -> None:
     """A CPU computes fp16 models in fp32, so running one there shows no overflow."""
     nodes = {name: node for node in model.graph.node for name in node.output if name}
-    probe, inputs = Probe(model, nodes), {info.name for info in model.graph.input}
+    probe = Probe(model, nodes)
     for item in items:
-        for name, array in probe({key: item[key] for key in inputs & item.keys()}).items():
+        for name, array in probe(item).items():
             if isinstance(array, np.ndarray) and array.dtype == np.float32:
                 largest = np.abs(array).max(initial=0, where=np.isfinite(array) & (array > MASKED))
                 if largest > np.finfo(np.float16).max and array.size > 1:
@@ -119,8 +119,8 @@ def calibrate_ranges(model: onnx.ModelProto, items: Sequence[Feeds]) -> Ranges:
     names = [n for node in _chosen(frozen) for n in (*node.input, *node.output) if n not in stored]
     if not names:
         raise InputError("the model has no layer with fp32 weights to quantise")
-    probe, inputs = Probe(frozen, names), {info.name for info in frozen.graph.input}
-    runs = (probe({name: item[name] for name in inputs & item.keys()}) for item in items)
+    probe = Probe(frozen, names)
+    runs = map(probe, items)
     extremes = np.array([[(-a.min(), a.max()) for a in arrays.values()] for arrays in runs])
     bounds = np.quantile(extremes, COVERED, axis=0).tolist()
     return {name: (-low, high) for name, (low, high) in zip(probe.names, bounds, strict=True)}

@@ -63,7 +63,13 @@ class Probe:
             self._session = open_session(model, session_options(optimize=False))
 
     def __call__(self, feeds: dict[str, Array]) -> dict[str, Any]:
-        return dict(zip(self.names, self._session.run(self.names, feeds), strict=True))
+        return dict(
+            zip(
+                self.names,
+                self._session.run(self.names, accepted(self._session, feeds)),
+                strict=True,
+            )
+        )
 
 
 class NodeRunner:

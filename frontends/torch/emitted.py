@@ -95,7 +95,7 @@ class EmittedModule:
         if isinstance(attributes, ClassMismatch):
             return attributes
         for layer, trim in cut.trimmed_layers.items():
-            path = next(p for p, nodes in source.reader.scopes.items() if layer in nodes)
+            path = source.reader.owner_of(layer)
             module = source.module.get_submodule(path)
             if not isinstance(module, nn.Linear) or source.reader.scopes[path] != [layer]:
                 return ClassMismatch(path, module, "it cannot be given one token alone")

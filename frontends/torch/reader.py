@@ -88,6 +88,9 @@ class Reader(Builder):
         outputs = [self.values[n] for n in graph.output_node().all_input_nodes if n in self.values]
         return Graph(inputs, self.nodes, outputs, has_one_head_width=True)
 
+    def owner_of(self, node: Node) -> str:
+        return next(path for path, nodes in self.scopes.items() if node in nodes)
+
     def nodes_under(self, path: str) -> list[Node]:
         """Those that a module ran, its submodules' included."""
         inside = (p for p in self.scopes if not path or f"{p}.".startswith(f"{path}."))

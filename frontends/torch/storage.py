@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ...compiler.analysis import Analysis
+from ...compiler.candidates import PLAN
 from ...compiler.errors import InputError, first_line
 from ...compiler.files import write_tensors
 from ...compiler.plan import Plan
@@ -24,7 +25,7 @@ from .masks import bake_masks
 from .source import TorchSource
 from .sparse import mark
 
-PLAN, MODULE, TENSORS = "plan.json", "module.json", "model.safetensors"
+MODULE, TENSORS = "module.json", "model.safetensors"
 
 
 _Zero = Annotated[str, StringConstraints(pattern=r"^zero \d{1,2}$")]

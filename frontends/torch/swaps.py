@@ -25,7 +25,7 @@ def swaps(reader: Reader, module: nn.Module, cut: Cut) -> Attributes:
     for gate in cut.gates:
         found[_gate_path(reader, module, gate)] = None
     for block in cut.blocks:
-        path = _scope(reader, block.nodes[-1])
+        path = reader.owner_of(block.nodes[-1])
         takes_one = len(inspect.signature(module.get_submodule(path).forward).parameters) == 1
         if path and takes_one and all(_is_idle(n, block) for n in _others(reader, path, block)):
             found[path] = None
@@ -48,10 +48,6 @@ def _is_idle(node: Node, block: Block) -> bool:
     )
 
 
-def _scope(reader: Reader, node: Node) -> str:
-    return next(path for path, nodes in reader.scopes.items() if node in nodes)
-
-
 def _others(reader: Reader, path: str, part: Barrier | Block) -> list[Node]:
     """What a module computes besides that part."""
     inside = set(part.nodes)
@@ -60,7 +56,7 @@ def _others(reader: Reader, path: str, part: Barrier | Block) -> list[Node]:
 
 
 def _gate_path(reader: Reader, module: nn.Module, gate: Barrier) -> str:
-    path = _scope(reader, gate.nodes[-1])
+    path = reader.owner_of(gate.nodes[-1])
     if not path or _others(reader, path, gate):
         cause = "its gate is not a submodule of its own"
         raise ClassMismatch(path, module.get_submodule(path), cause)

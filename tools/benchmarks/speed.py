@@ -1,6 +1,6 @@
-"""The compiler's own speed and memory. Weights are random.
+"""The compiler's own speed and memory. Weights are random, unless a model is given.
 
-python -m secateur.tools.benchmarks.speed analysis|commands|samples|decoder
+python -m secateur.tools.benchmarks.speed analysis|commands|compile|samples|decoder
 """
 
 from __future__ import annotations
@@ -22,12 +22,14 @@ import numpy as np
 import onnx
 import torch
 
+from ...api import compile
 from ...compiler.analysis import Analysis
 from ...compiler.cut import Cut
 from ...compiler.protocols import Source
 from ...frontends.opening import open_model
 from ...frontends.torch.calls import Call
 from ...frontends.torch.capture import export_onnx
+from ...latency import Lut, bench
 from ...passes.parity import compare
 from ..text import table
 from .accuracy import run_command
@@ -118,6 +120,24 @@ def commands() -> None:
             command = [sys.executable, "-m", "secateur", *arguments]
             seconds = _least(partial(subprocess.run, command, check=True, capture_output=True))
             click.echo(f"{arguments[0]}: {seconds:.2f} s")
+
+
+@main.command("compile")
+@click.argument("model", type=click.Path(exists=True, dir_okay=False))
+@click.argument("calibration", type=click.Path(exists=True, dir_okay=False))
+@click.argument("speedup", type=float)
+def whole(model: str, calibration: str, speedup: float) -> None:
+    """A compile with a warm table, beside a thousand forward passes on the default target."""
+    data = dict(np.load(calibration))
+    example = {name: array[:1] for name, array in data.items()}
+    Lut().profile(model, example)
+    forward = bench(model, None, example).before.median_ms
+    with TemporaryDirectory() as folder:
+        arguments = ["compile", model, f"--speedup={speedup}", f"--data={calibration}"]
+        command, _ = run_command([*arguments, f"-o{folder}/small.onnx"], Path(folder, "report"))
+    library = _least(partial(compile, model, speedup=speedup, data=data), 1)
+    for name, seconds in (("command", command), ("library", library)):
+        click.echo(f"{name}: {seconds:.0f} s, {seconds / forward:.1f} times {forward:.1f} s")
 
 
 @main.command()

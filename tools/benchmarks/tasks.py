@@ -18,7 +18,7 @@ from scipy.stats import spearmanr
 from torch import Tensor, nn
 
 from ...compiler.graph import Array, Feeds
-from ...frontends.onnx.runtime import accepted, open_session, session_options
+from ...frontends.onnx.runtime import predictor
 from ...frontends.torch.calls import Call
 from ...frontends.torch.capture import export_onnx
 from ..models import load_named
@@ -34,8 +34,8 @@ def items_of(feeds: Feeds, size: int = 1) -> list[Feeds]:
 
 
 def first_outputs(model: onnx.ModelProto, items: list[Feeds]) -> Iterator[Array]:
-    session = open_session(model, session_options(optimize=True))
-    return (session.run(None, accepted(session, item))[0] for item in items)
+    predict = predictor(model)
+    return (predict(item)[0] for item in items)
 
 
 def _table(path: Path) -> list[dict[str, str]]:
