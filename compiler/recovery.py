@@ -43,7 +43,8 @@ class Recovery:
 
     def __post_init__(self) -> None:
         for name in ("steps", "batch_size", "learning_rate", "temperature"):
-            if getattr(self, name) is not None and not getattr(self, name) > 0:
+            is_chosen = name == "temperature" and self.temperature is None
+            if not (is_chosen or (getattr(self, name) or 0) > 0):
                 raise InputError(f"recovery's {name} must be above 0, not {getattr(self, name)}")
         if not (self.features >= 0 and self.attention >= 0):
             raise InputError("the weights of feature and attention matching cannot be negative")

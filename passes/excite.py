@@ -64,7 +64,7 @@ def _effect(
     gate: Barrier, mean: Tensor, tensors: Mapping[Value, Tensor], slopes: Mapping[Value, Tensor]
 ) -> Tensor:
     y = gate.nodes[-1].output
-    error = tensors[gate.features] * _stretched(gate, mean) - tensors[y]
+    error = tensors[gate.features].float() * _stretched(gate, mean) - tensors[y]
     return (error * slopes[y]).sum(tuple(range(1, error.ndim)))
 
 

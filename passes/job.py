@@ -165,6 +165,10 @@ class Job:
         )
         return time_in_turns(target.name, target.threads, dense, small, seconds, settles=True)
 
+    def close_baseline(self) -> None:
+        """Its timing session holds the weights twice more."""
+        vars(self).pop("_run_baseline", None)
+
     @cached_property
     def _run_baseline(self) -> Callable[[Feeds], object]:
         assert self.lut.target is not None

@@ -166,6 +166,7 @@ def _run(job: Job, passes: Sequence[Pass]) -> None:
             is_current = device == torch.get_default_device()
             with job.stage(step.__name__), nullcontext() if is_current else device:
                 step(job)
+                job.close_baseline()
 
 
 def report(job: Job) -> Report:

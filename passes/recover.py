@@ -15,9 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from ..compiler.analysis import Analysis
 from ..compiler.cut import Cut, Weights
 from ..compiler.execute.batching import chunked
 from ..compiler.execute.checkpoints import Checkpoint
+from ..compiler.execute.distill import in_order_of
 from ..compiler.execute.executor import Executor
 from ..compiler.execute.student import Student
 from ..compiler.execute.views import Views
@@ -27,6 +29,7 @@ from ..compiler.recovery import cubic_schedule
 from ..compiler.report import Recovered, TeacherErrors
 from ..compiler.samples import all_labels
 from .job import Job
+from .precision import tolerates_rounding
 
 EVALUATIONS, MOST_SELECTION_ITEMS = 6, 256
 CHECKPOINT_SECONDS = 60
@@ -47,6 +50,16 @@ def _identity(option: object) -> object:
     return code.co_code, code.co_names, [c for c in code.co_consts if not isinstance(c, CodeType)]
 
 
+def _rough_models(job: Job) -> list[Analysis]:
+    assert job.samples is not None
+    rough, own = [job.analysis] * job.is_rough, job.analysis.graph.inputs
+    for teacher in (teacher for teacher in job.teachers if teacher is not job.analysis):
+        pairs = list(zip(in_order_of(teacher.graph.inputs, own), own, strict=True))
+        items = [{a.name: item[b.name] for a, b in pairs} for item in job.samples.fit]
+        rough += [teacher] * tolerates_rounding(teacher, items)
+    return rough
+
+
 class _Run:
     def __init__(self, job: Job) -> None:
         assert job.samples is not None and job.settings.recovery is not None
@@ -58,7 +71,7 @@ class _Run:
         self._views = Views(self._graph, job.samples, self.recovery, self._processes)
         start = job.folded if self.recovery.gradual else job.refitted
         teachers = job.teachers or [job.analysis]
-        self.student = Student(job.cut, start, teachers, self.recovery, job.is_rough)
+        self.student = Student(job.cut, start, teachers, self.recovery, _rough_models(job))
         self.optimizer = torch.optim.Adam(self.student.groups(), betas=(0.9, 0.98))
         self._checkpoint = Checkpoint(self.recovery.checkpoints, self._key())
         self._labels = all_labels(item for chunk in self._selection for item in chunk)

@@ -1,5 +1,7 @@
 """Estimates in bfloat16, which is asked for here whatever the processor."""
 
+import copy
+
 import pytest
 import secateur
 import torch
@@ -50,3 +52,34 @@ def test_a_model_that_rounding_harms_is_compiled_exactly(harm, rounds):
     exact = halve(model, data=data)
     rounds()
     assert halve(model, data=data).plan.digest() == exact.plan.digest()
+
+
+def test_outputs_with_large_offsets_keep_their_detail(rounds):
+    model, data = mlp(8, 128, 128, 4), torch.randn(2000, 8)
+    model[-1].weight.data *= 10
+    model[-1].bias.data += torch.tensor([300.0, 0, 50, -120])
+    exact = halve(model, data=data[:1000], ratio=0.25)
+    rounds()
+    rough = halve(model, data=data[:1000], ratio=0.25)
+    before, after = (
+        (r.model(data[1000:]) - model(data[1000:])).square().mean(0) for r in (exact, rough)
+    )
+    assert rough.plan.digest() != exact.plan.digest() and (after < 1.2 * before).all()
+
+
+def test_a_teacher_that_rounding_harms_teaches_exactly(rounds):
+    rounds()
+    base, data = mlp(8, 32, 4), torch.randn(200, 8) + 1000
+    teacher = copy.deepcopy(base)
+    teacher[0].bias.data -= 1000 * teacher[0].weight.data.sum(1)
+    student = Formula(lambda m, x: m.base(x - 1000), base=base)
+    result = secateur.recover(student, teacher, data, steps=12)
+    assert result.report.recovery.divergence_before < 1e-6
+    assert_same(run(result.model, data), run(teacher, data), 1e-3)
+
+
+def test_recovery_is_judged_without_rounding(rounds):
+    rounds()
+    model = mlp(8, 32, 4)
+    report = secateur.recover(copy.deepcopy(model), model, torch.randn(40, 8), steps=2).report
+    assert report.recovery.divergence_before == pytest.approx(0, abs=1e-12)

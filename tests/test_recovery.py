@@ -152,6 +152,15 @@ def test_inner_matching_trains_and_is_zero_for_the_teacher_itself(name, by_plan,
     assert itself([x[None]], None).item() == pytest.approx(0, abs=1e-5)
 
 
+def test_fused_attention_is_matched_at_any_length():
+    model, data = (
+        nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval(),
+        torch.randn(32, 12, 32),
+    )
+    result = halve(model, data[:1], data=data, recover=Recovery(12, attention=1))
+    assert result.report.recovery.best_step > 0
+
+
 def test_teacher_and_student_see_the_same_view():
     def shifted(batch):
         return {name: tensor + torch.randn(tensor.shape) for name, tensor in batch.items()}

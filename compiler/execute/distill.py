@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +33,7 @@ def soft_loss(
     return (F.kl_div(guess, target, reduction="none") * heat**2).sum(-1).mean()
 
 
-def _like(theirs: list[Value], own: list[Value]) -> list[Value]:
+def in_order_of(theirs: list[Value], own: list[Value]) -> list[Value]:
     """A teacher's inputs or outputs in the student's order: by name if they share all of them."""
     named = {value.name: value for value in theirs}
     return [named[v.name] for v in own] if named.keys() == {v.name for v in own} else theirs
@@ -43,13 +43,13 @@ class Distillation(nn.Module):
     """The first teacher is the one whose insides are matched."""
 
     def __init__(
-        self, cut: Cut, teachers: Sequence[Analysis], recovery: Recovery, rough: bool
+        self, cut: Cut, teachers: Sequence[Analysis], recovery: Recovery, rough: Container[Analysis]
     ) -> None:
         super().__init__()
         self._cut, self._recovery, graph = cut, recovery, cut.analysis.graph
         self.outputs = [Output.of(graph, value) for value in graph.observed]
         for teacher in teachers:
-            theirs = [value.shape for value in _like(teacher.graph.observed, graph.observed)]
+            theirs = [value.shape for value in in_order_of(teacher.graph.observed, graph.observed)]
             own = [value.shape for value in graph.observed]
             if theirs != own:
                 raise InputError(f"the teacher's outputs have shapes {theirs}, the student's {own}")
@@ -58,18 +58,27 @@ class Distillation(nn.Module):
         self.wanted = [*graph.observed, *masks, *matching.student_taps]
         self._generator = torch.Generator(torch.get_default_device())
         self._first = Gradients(
-            teachers[0], matching.weighted, matching.teacher_taps, self._generator, rough
+            teachers[0],
+            matching.weighted,
+            matching.teacher_taps,
+            self._generator,
+            teachers[0] in rough,
         )
-        others = (Executor(t, t.graph.observed, rough=rough) for t in teachers[1:])
+        others = (Executor(t, t.graph.observed, rough=t in rough) for t in teachers[1:])
         self._teachers = [self._first.executor, *others]
+        self._exact_teachers = [Executor(t, t.graph.observed) for t in teachers]
 
     def _frame(self, teacher: Executor, inputs: Sequence[Tensor]) -> Frame:
-        names = _like(teacher.analysis.graph.inputs, self._cut.analysis.graph.inputs)
+        names = in_order_of(teacher.analysis.graph.inputs, self._cut.analysis.graph.inputs)
         return Frame(dict(zip(names, inputs, strict=True)))
 
     @torch.no_grad()
-    def teach(self, inputs: Sequence[Tensor], start: int = 0) -> list[Tensors]:
-        return [teacher.finish(self._frame(teacher, inputs)) for teacher in self._teachers[start:]]
+    def teach(
+        self, inputs: Sequence[Tensor], teachers: Sequence[Executor] | None = None
+    ) -> list[Tensors]:
+        """By default all teachers' outputs, with nothing rounded."""
+        teachers = self._exact_teachers if teachers is None else teachers
+        return [teacher.finish(self._frame(teacher, inputs)) for teacher in teachers]
 
     def rows(
         self, student: Tensors, taught: list[Tensors]
@@ -81,7 +90,7 @@ class Distillation(nn.Module):
             for teacher, tensors in zip(self._teachers, taught, strict=True):
                 graph = teacher.analysis.graph
                 theirs = Output.of(
-                    graph, _like(graph.observed, self._cut.analysis.graph.observed)[index]
+                    graph, in_order_of(graph.observed, self._cut.analysis.graph.observed)[index]
                 )
                 kind = output.kind if "features" in (output.kind, theirs.kind) else theirs.kind
                 seen = {**student, output.value: tensors[theirs.value]}
@@ -95,7 +104,7 @@ class Distillation(nn.Module):
         # Drawn from the generator that each step seeds, which a GPU does not share.
         self._generator.manual_seed(int(torch.randint(2**31, (), device="cpu")))
         first, slopes = self._first.of(self._frame(self._first.executor, inputs))
-        recovery, taught = self._recovery, [first, *self.teach(inputs, start=1)]
+        recovery, taught = self._recovery, [first, *self.teach(inputs, self._teachers[1:])]
         graph = executor.analysis.graph
         student = executor.finish(Frame(dict(zip(graph.inputs, inputs, strict=True))))
         loss = torch.zeros(())

@@ -22,7 +22,7 @@ from ..cut import Cut, Weights
 from ..errors import InputError, SecateurError, first_line
 from ..graph import Array, Axis, Node, Value
 from .ops import OPS
-from .precision import runs_rounded
+from .precision import after_last_products, runs_rounded
 
 # Sees each tensor as it is computed, and returns the one to go on with.
 Tap = Callable[[Value, Tensor], Tensor]
@@ -83,6 +83,7 @@ class Executor:
         needed = analysis.graph.needed_for(self.wanted)
         self.nodes = [node for node in needed if not node.output.static]
         self.rough = rough
+        self._exact = after_last_products(analysis.graph) if rough else set()
         self._last_use = {v: i for i, node in enumerate(self.nodes) for v in node.operands}
         self._stored: dict[Value, Tensor] = {}
         self._derived: dict[Value, Tensor] = {}
@@ -190,11 +191,11 @@ class Executor:
             raise InputError(f"{node} cannot run on these inputs: {first_line(error)}") from error
 
     def _in_precision(self, node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
-        if not runs_rounded(node, operands):
+        if node in self._exact or not runs_rounded(node, operands):
             return list(map(widened, operands))
         rounded = list(operands)
         for place, value in enumerate(node.inputs):
-            if value.is_float:
+            if value.is_float and not (place and node.op == "batch_norm"):
                 rounded[place] = self._rounded.get(value, operands[place]).bfloat16()
                 if value.static and self._keeps_rounded:
                     self._rounded[value] = rounded[place]
@@ -240,14 +241,14 @@ class Executor:
         results = [to_tensor(array) for array in arrays]
         if node.computes("Resize") and operands[0].requires_grad and operands[0].ndim > 2:
             # The runtime gives the values, and a plain resize lends them its gradient.
-            rough = torch.nn.functional.interpolate(operands[0], results[0].shape[2:])
-            if rough.shape == results[0].shape:
-                results[0] = results[0] + (rough - rough.detach())
+            plain = torch.nn.functional.interpolate(operands[0], results[0].shape[2:])
+            if plain.shape == results[0].shape:
+                results[0] = results[0] + (plain - plain.detach())
         return results
 
     def zero_removed(self, tensor: Tensor, axis: Axis) -> Tensor:
         kept = torch.as_tensor(~self.cut.gone(axis))
-        return torch.where(kept.view(-1, *[1] * (tensor.ndim - 1 - axis.dim)), tensor, 0)
+        return torch.where(kept.view(-1, *[1] * (axis.value.rank - 1 - axis.dim)), tensor, 0)
 
     def _only_kept(self, tensor: Tensor, axes: Iterable[Axis]) -> Tensor:
         for axis in axes:

@@ -83,7 +83,7 @@ def _batch_norm(
 ) -> Tensor:
     gain = scale * torch.rsqrt(variance + eps)
     shape = (-1,) + (1,) * (x.ndim - 2)
-    return torch.addcmul((shift - mean * gain).view(shape), x, gain.view(shape))
+    return torch.addcmul((shift - mean * gain).view(shape).to(x), x, gain.view(shape).to(x))
 
 
 def _normalize(

@@ -10,13 +10,13 @@ from torch import Tensor
 from ..analysis import Analysis
 from ..counts import count_macs
 from ..cut import Cut
-from ..graph import Node
+from ..graph import Graph, Node
 
 # A smaller model spends its time outside the kernels.
 ROUGH_MACS = 5e7
 _PRODUCTS = {"attention", "conv", "linear", "matmul"}
 _MOVING = {"concat", "expand", "pad", "reshape", "shuffle", "slice", "split", "transpose"}
-# These keep a rounding error in proportion. Norms, differences and quantisers do not.
+# These keep a rounding error in proportion. Layer norms, differences and quantisers do not.
 _GENTLE = (
     *("Add", "Mul", "Div", "Identity", "Mean", "AveragePool", "MaxPool", "Softmax"),
     *("Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"),
@@ -27,6 +27,16 @@ def gains_by_rounding(analysis: Analysis) -> bool:
     """Where the processor multiplies bfloat16 natively, that more than halves the time."""
     is_native = torch.get_default_device().type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return is_native and count_macs(Cut(analysis)) >= ROUGH_MACS
+
+
+def after_last_products(graph: Graph) -> set[Node]:
+    """The outputs' own layers and what follows them, where a large offset may hide fine detail."""
+    nodes, ends = set[Node](), set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if ends.intersection(node.outputs):
+            nodes.add(node)
+            ends.update(() if node.op in _PRODUCTS or node.op == "normalize" else node.inputs)
+    return nodes
 
 
 def runs_rounded(node: Node, operands: Sequence[Tensor]) -> bool:

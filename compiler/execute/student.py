@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -43,11 +43,13 @@ class Student(nn.Module):
         weights: Weights,
         teachers: Sequence[Analysis],
         recovery: Recovery,
-        rough: bool = False,
+        rough: Container[Analysis] = (),
     ) -> None:
         super().__init__()
         self.losses = Distillation(cut, teachers, recovery, rough)
-        self.executor = Executor(cut.analysis, self.losses.wanted, cut, weights, rough=rough)
+        self.executor = Executor(
+            cut.analysis, self.losses.wanted, cut, weights, rough=cut.analysis in rough
+        )
         nodes = (node for node in self.executor.nodes if node not in cut.dropped)
         slots = (Slot.of(self.executor, value) for node in nodes for value in _learned(node))
         self.values = list(dict.fromkeys(slot.stored for slot in slots if slot))

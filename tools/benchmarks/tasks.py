@@ -24,7 +24,7 @@ from ...frontends.torch.capture import export_onnx
 from ..models import load_named
 
 TOKENS, PREFILL, CROP = 128, 256, 224
-CALIBRATION_TEXTS, CALIBRATION_WINDOWS = 1000, 64
+CALIBRATION_TEXTS, CALIBRATION_WINDOWS = 1000, 256
 RESAMPLES = 400
 
 
