@@ -10,6 +10,7 @@ from ..compiler.barriers import Barrier
 from ..compiler.criteria import CRITERIA
 from ..compiler.execute.gradients import Gradients
 from ..compiler.execute.layers import FEWEST_ROWS, Layer, rows_for, sample_rows
+from ..compiler.execute.memory import release_memory
 from ..compiler.execute.moments import Moments
 from ..compiler.execute.outputs import Output
 from ..compiler.graph import Axis, Feeds, Value
@@ -19,13 +20,16 @@ from .excite import gate_mean
 from .job import Job
 
 SPREAD_ROWS = 64  # of each chunk
+RELEASING_CHUNK = 8  # more often, mapping the memory again would cost time
 
 
 def calibrate(job: Job, groups: Sequence[Group | SparseLayer], is_first: bool) -> None:
     """For these groups; the first time, also for all that is no group."""
     calibration = _Calibration(job, groups, is_first)
-    for chunk in job.progress(job.ranking_chunks, "Calibrating"):
+    for done, chunk in enumerate(job.progress(job.ranking_chunks, "Calibrating"), start=1):
         calibration.add(chunk)
+        if not done % RELEASING_CHUNK:
+            release_memory()
     # The refit uses every chunk, and only a backward pass tells which of their rows matter.
     if is_first and calibration.found_padding:
         for chunk in job.progress(job.chunks[len(job.ranking_chunks) :], "Finding padding"):

@@ -52,6 +52,8 @@ class _Sweep:
         self.dense = Executor(job.analysis, self.graph.observed, rough=job.is_rough)
         self.pruned = Executor(job.analysis, self.graph.observed, job.cut, rough=job.is_rough)
         self._position = {node: index for index, node in enumerate(self.dense.nodes)}
+        observed = self.graph.observed
+        self._ends = {*observed, *(v for y in observed if y.producer for v in y.producer.inputs)}
         self._frames: list[tuple[Frame, Frame]] = []
         self._generator = job.generator()
         self._maps: list[tuple[Node, OutputMap]] = []
@@ -62,9 +64,11 @@ class _Sweep:
         turned, turns = turn_heads(self.pruned, job.statistics.bases)
         written, self._maps = folded + turned, scalings + turns
         job.folded = self._compact(written)
-        room = self._chunks_that_fit()
-        for node, slot in job.progress(self._damaged_layers(), "Refitting"):
-            for chunk in job.chunks[len(self._frames) : room[self._position[node]]]:
+        layers = self._damaged_layers()
+        rooms = self._chunks_that_fit([node for node, _ in layers])
+        for (node, slot), room in job.progress(list(zip(layers, rooms, strict=True)), "Refitting"):
+            del self._frames[room:]
+            for chunk in job.chunks[len(self._frames) : room]:
                 self._frames.append((self.dense.start(chunk), self.pruned.start(chunk)))
             written += self._refit(Layer(node), slot)
             release_memory()
@@ -75,8 +79,7 @@ class _Sweep:
 
     def _damaged_layers(self) -> list[tuple[Node, Slot]]:
         damaged, layers = set[Value](), []
-        cut, observed = self.job.cut, self.graph.observed
-        ends = {*observed, *(v for y in observed if y.producer for v in y.producer.inputs)}
+        cut = self.job.cut
         for node in self.dense.nodes:
             if node in cut.dropped:
                 continue
@@ -93,14 +96,17 @@ class _Sweep:
             branch = self._branch(node) if slot else None
             # Least squares shrinks what it cannot predict, which distorts a nonlinearity after it.
             # So a layer that has all its inputs is refitted only before a sum or an output.
-            is_hurt = node.output in damaged and (is_cut or branch or node.output in ends)
+            is_hurt = node.output in damaged and (is_cut or branch or node.output in self._ends)
             if slot and (is_hurt or (branch and branch.skip in damaged)):
                 damaged.add(node.output)
                 layers.append((node, slot))
         return layers
 
-    def _chunks_that_fit(self) -> list[int]:
-        """For each position, how many chunks fit in memory from there to the end."""
+    def _chunks_that_fit(self, layers: list[Node]) -> list[int]:
+        """For each layer, how many chunks fit in memory from there on.
+
+        An output, such as the scores of a vocabulary, limits only its own layer.
+        """
         nodes = self.dense.nodes
         change, widths = np.zeros(len(nodes) + 1), dict[Value, int]()
 
@@ -113,10 +119,10 @@ class _Sweep:
             size = widths.get(value, 4) * value.size
             change[born] += size
             change[dies + 1] -= size
-        held = np.cumsum(change)[:-1] * [Layer.fits(node) for node in nodes]
-        peaks = (
-            np.maximum.accumulate(held[::-1])[::-1] * 2 * len(self.job.chunks[0]) * self._growth()
-        )
+        held = np.cumsum(change)[[self._position[node] for node in layers]]
+        inner = held * [node.output not in self._ends for node in layers]
+        peaks = np.maximum(held, np.maximum.accumulate(inner[::-1])[::-1])
+        peaks *= 2 * len(self.job.chunks[0]) * self._growth()
         return [max(CHECKING_CHUNK, int(FRAME_BYTES // max(peak, 1))) for peak in peaks]
 
     def _growth(self) -> float:

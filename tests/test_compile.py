@@ -263,3 +263,12 @@ def test_counts():
     ).report
     assert (report.parameters.before, report.parameters.after) == (8 * 28 + 18, 4 * 28 + 10)
     assert (report.macs.before, report.macs.after) == (16 * (8 * 27 + 16), 16 * (4 * 27 + 8))
+
+
+def test_a_huge_output_does_not_starve_the_layers_before_it_of_samples(monkeypatch):
+    model, data = mlp(8, 32, 32, 4000), torch.randn(600, 8)
+    roomy = halve(model, data=data).model
+    monkeypatch.setattr("secateur.passes.refit.FRAME_BYTES", 2**20)
+    tight = halve(model, data=data).model
+    assert torch.equal(tight[2].weight, roomy[2].weight)
+    assert not torch.equal(tight[4].weight, roomy[4].weight)
