@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from hard_cases import CASES
 from secateur import InputError
+from secateur.compiler.execute.executor import Executor
 from support import Formula, assert_same, halve, mlp, randomised, run
 from torch import fx, nn
 
@@ -210,3 +211,16 @@ def test_other_layers_make_another_architecture():
     model[1] = nn.Tanh()
     with pytest.raises(InputError, match="another structure"):
         secateur.apply(plan, model, x)
+
+
+def test_an_op_that_reads_memory_layout_sees_the_sources():
+    def formula(m, x):
+        corner = m.b(m.a(x).relu()).as_strided((1, 4, 3, 3), (4 * 64**2, 64**2, 64, 1))
+        return m.c(corner)
+
+    model = Formula(formula, a=nn.Conv2d(3, 8, 1), b=nn.Conv2d(8, 4, 1), c=nn.Conv2d(4, 2, 1))
+    data = torch.randn(4, 1, 3, 64, 64)
+    analysis = secateur.analyze(model, data[0])
+    (x,), (y,) = analysis.graph.inputs, analysis.graph.outputs
+    outputs = Executor(analysis, [y]).run([{x.name: item.numpy()} for item in data])[y]
+    torch.testing.assert_close(outputs, torch.stack([model(item) for item in data]))

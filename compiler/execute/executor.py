@@ -156,8 +156,8 @@ class Executor:
 
     def call(self, node: Node, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """One node's outputs."""
-        if node.op == "opaque":  # it may have no derivative
-            operands = [tensor.detach() for tensor in operands]
+        if node.op == "opaque":  # it may have no derivative, and may read a map's strides
+            operands = [(t.contiguous() if t.ndim == 5 else t).detach() for t in operands]
         if self.rough and node.output.varies:
             operands = self._in_precision(node, operands)
         pairs = list(zip(node.operands, operands, strict=True))
