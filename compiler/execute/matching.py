@@ -45,7 +45,7 @@ def weighted_error(student: Tensor, teacher: Tensor, gradient: Tensor) -> Tensor
     error = student - teacher
     errors = (product(error, fisher) * error * weights).sum((1, 2))
     spread = (teacher.square() * weights).sum(1).mean().clamp_min(1e-20)
-    return (errors / spread + LEAST_ERROR).sqrt().mean().sub(LEAST_ERROR**0.5)
+    return torch.sqrt(errors / spread + LEAST_ERROR).mean().sub(LEAST_ERROR**0.5)
 
 
 class _Tap(NamedTuple):
