@@ -57,7 +57,7 @@ def test_a_miss_in_the_final_timing_is_searched_again(model, monkeypatch):
     target, finals = Formulaic(), []
 
     def measure(job):
-        target.drift = [] if finals else [1.2]
+        target.drift = [] if finals else [1, 1.2]  # the source, then the result
         pipeline.measure(job)
         finals.append(job.latency.speedup)
 
