@@ -105,7 +105,8 @@ def rank_sparse(job: Job, layers: Sequence[SparseLayer]) -> None:
     executor = Executor(job.analysis, ())
     for sparse in layers:
         layer, moments = Layer(sparse.node), job.statistics.inputs[sparse.node]
-        matrix, mean = layer.matrix(executor.static(layer.node.inputs[1])).float(), moments.mean()
+        matrix = layer.matrix(executor.static(layer.node.inputs[1])).float()
+        mean = layer.absorbed(executor, moments.mean())
         covariance = moments.scatter(mean)
         spread = floored(covariance.diagonal(), mean, moments.count)
         covariance.diagonal().add_(ridge_for(layer.columns, moments.count) * spread)

@@ -102,9 +102,10 @@ class _Reader:
         self._matrix = layer.matrix(executor.static(node.inputs[1])).float()
 
         # Columns are scaled to one size, which lets single precision do.
-        covariance = moments.scatter(moments.mean()) / moments.count
-        self._variances = covariance.diagonal().clone()
-        spread = floored(self._variances, moments.mean(), 1)
+        centre = layer.absorbed(executor, moments.mean())
+        covariance, self._centre = moments.scatter(centre) / moments.count, centre.float()
+        self._variances = (covariance.diagonal() - (moments.mean() - centre) ** 2).clamp_min(0)
+        spread = floored(covariance.diagonal(), centre, 1)
         self._scale = spread.sqrt().float()
         covariance = covariance.div_(spread.sqrt()).div_(spread.sqrt()[:, None]).float()
         covariance.diagonal().add_(ridge_for(layer.columns, moments.count))
@@ -144,7 +145,7 @@ class _Reader:
         rows, weight = self._whole_inverse[gone], (self._matrix[:, gone] * self._scale[gone]).T
         lost = torch.cholesky_solve(weight, torch.linalg.cholesky(rows[:, gone]))
         change = (product(-lost.T, rows.T) / self._scale).to(self._trial_type)
-        return change, (-change.float() @ self._mean).to(self._trial_type)
+        return change, (-change.float() @ self._centre).to(self._trial_type)
 
     def columns(self, units: Array) -> Tensor:
         """One row for each unit of a cell; these all have equally many columns."""

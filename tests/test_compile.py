@@ -142,6 +142,17 @@ def test_the_intercept_goes_into_a_following_batch_norm():
     assert error(small, model, data) < 0.01
 
 
+@pytest.mark.parametrize(("bias", "kept"), [(True, [1, 2, 3]), (False, [0, 1, 2])])
+def test_a_constant_channel_is_free_only_where_a_bias_can_replace_it(bias, kept):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1, bias=bias)).eval()
+    with torch.no_grad():
+        model[0].weight.copy_(torch.diag(torch.tensor([0.0, 1, 1, 1])))
+        model[0].bias.copy_(torch.tensor([2.0, 0, 0, 0]))
+        model[2].weight.copy_(torch.tensor([1, 1, 1, 0.5]))
+    small = secateur.compile(model, data=torch.randn(256, 4), ratio=0.25, align=1).model
+    assert torch.equal(small[0].weight, model[0].weight[kept])
+
+
 def test_a_later_branch_repairs_the_residual_sum():
     """`b` can restore the lost part only by aiming at the sum, as its own output was zero."""
     a = nn.Sequential(nn.Linear(6, 8), nn.Linear(8, 6))

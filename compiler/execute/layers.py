@@ -14,7 +14,7 @@ from ..cut import Cut
 from ..graph import Node, Value
 from .executor import Executor
 from .ops import OPS, pad, product, window_pads
-from .writeback import Slot
+from .writeback import Slot, bias_slot
 
 # A covariance costs the square of the width for each row, so wide layers get fewer rows a column.
 FEWEST_ROWS_A_COLUMN, MOST_ROWS_A_COLUMN, PRODUCTS = 12, 64, 2e11
@@ -85,6 +85,10 @@ class Layer:
     def kept_matrix(self, executor: Executor) -> Tensor:
         outputs, columns = self.kept(executor.cut)
         return self.matrix(executor.static(self.node.inputs[1]))[outputs][:, columns]
+
+    def absorbed(self, executor: Executor, mean: Tensor) -> Tensor:
+        """The part of its inputs that a refit gets for free: their mean, if there is a bias."""
+        return mean if bias_slot(executor, self.node) else torch.zeros_like(mean)
 
     def add_to_kept(self, executor: Executor, slot: Slot, change: Tensor) -> None:
         outputs, columns = self.kept(executor.cut)
