@@ -18,17 +18,18 @@ from ...passes.scoring import Scorer
 from ..summary import figure_text
 from .tasks import items_of
 
-JUDGING_SAMPLES, USUAL_SAMPLES, FEW_SAMPLES = 300, 192, 32
+JUDGING_SAMPLES, FEW_SAMPLES = 300, 32
 
 
 @click.command(help=__doc__)
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--speedup", default=1.25)
-def main(path: Path, data: Path, speedup: float) -> None:
+@click.option("--samples", default=192, help="From the front; the last 300 judge.")
+def main(path: Path, data: Path, speedup: float, samples: int) -> None:
     model, feeds = load_model(path)[0], dict(np.load(data))
     scorer = Scorer(analyze(model).graph, predictor(model), items_of(feeds)[-JUDGING_SAMPLES:])
-    runs = [(name, USUAL_SAMPLES) for name in (MAGNITUDE, *CRITERIA, SURGEON)]
+    runs = [(name, samples) for name in (MAGNITUDE, *CRITERIA, SURGEON)]
     for criterion, count in [*runs, (SURGEON, FEW_SAMPLES)]:
         some = {name: array[:count] for name, array in feeds.items()}
         result = compile(model, data=some, speedup=speedup, criterion=criterion)
