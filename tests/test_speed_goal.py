@@ -168,12 +168,12 @@ def test_waves_give_the_widths_of_a_single_pass(model, monkeypatch):
 def test_each_criterion_keeps_its_own_favourite(criterion, kept):
     """Channel 0 has the largest weights, 1 the largest effect on an output that hardly counts, 2 a
     large mean, 3 the most variance but many near twins, and 4 is like no other."""
-    hidden, head = nn.Linear(3, 16), nn.Linear(16, 2, bias=False)
+    hidden, head = nn.Linear(3, 16), nn.Linear(16, 2)
     hidden.weight.data, hidden.bias.data = torch.zeros(16, 3), torch.zeros(16)
     hidden.weight.data[0, 0], hidden.bias.data[1:3] = 50, torch.tensor([100.0, 10])
     hidden.weight.data[3:, 1] = 1
     hidden.weight.data[3, 1], hidden.weight.data[4] = 1.2, torch.tensor([0, 0, 1.0])
-    head.weight.data = torch.zeros(2, 16)
+    head.weight.data, head.bias.data = torch.zeros(2, 16), torch.zeros(2)
     head.weight.data[0, 2:], head.weight.data[1, :2] = 0.1, torch.tensor([9.0, 1])
     model = Formula(
         lambda m, x: m.head(m.hidden(x)) * torch.tensor([1, 1e-5]), hidden=hidden, head=head
