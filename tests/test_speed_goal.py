@@ -172,7 +172,7 @@ def test_each_criterion_keeps_its_own_favourite(criterion, kept):
     hidden.weight.data, hidden.bias.data = torch.zeros(16, 3), torch.zeros(16)
     hidden.weight.data[0, 0], hidden.bias.data[1:3] = 50, torch.tensor([100.0, 10])
     hidden.weight.data[3:, 1] = 1
-    hidden.weight.data[3, 1], hidden.weight.data[4] = 1.2, torch.tensor([0, 0, 1.0])
+    hidden.weight.data[3, 1], hidden.weight.data[4] = 2, torch.tensor([0, 0, 1.6])
     head.weight.data, head.bias.data = torch.zeros(2, 16), torch.zeros(2)
     head.weight.data[0, 2:], head.weight.data[1, :2] = 0.1, torch.tensor([9.0, 1])
     model = Formula(
