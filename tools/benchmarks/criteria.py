@@ -25,13 +25,13 @@ JUDGING_SAMPLES, FEW_SAMPLES = 300, 32
 @click.argument("path", type=click.Path(exists=True, path_type=Path))
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--speedup", default=1.25)
-@click.option("--samples", default=192, help="From the front; the last 300 judge.")
+@click.option("--samples", default=192, help="At most; the last 300 only judge.")
 def main(path: Path, data: Path, speedup: float, samples: int) -> None:
     model, feeds = load_model(path)[0], dict(np.load(data))
     scorer = Scorer(analyze(model).graph, predictor(model), items_of(feeds)[-JUDGING_SAMPLES:])
     runs = [(name, samples) for name in (MAGNITUDE, *CRITERIA, SURGEON)]
     for criterion, count in [*runs, (SURGEON, FEW_SAMPLES)]:
-        some = {name: array[:count] for name, array in feeds.items()}
+        some = {name: array[:-JUDGING_SAMPLES][:count] for name, array in feeds.items()}
         result = compile(model, data=some, speedup=speedup, criterion=criterion)
         kl = figure_text(scorer.figures(predictor(result.model))["kl"])
         click.echo(f"{criterion}, {count} samples: {result.report.speedup:.2f}x, KL {kl}")
